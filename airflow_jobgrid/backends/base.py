@@ -1,0 +1,150 @@
+"""What a backend provides: a plain value for DAGs, and a client that only the controller uses."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.capacity import Capacity, Limits, Rates
+from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
+from airflow_jobgrid.core.fields import Parser, Value
+from airflow_jobgrid.core.outcome import Outcome
+from airflow_jobgrid.core.spec import JobSpec, SecretRef
+from airflow_jobgrid.core.states import Phase
+
+
+class BackendError(JobGridError):
+    """The backend cannot be reached or used for now. Nothing fails; waiting jobs show the message."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class BackendConfig(Value, ABC):
+    """Where to run jobs. It holds no secret, opens no connection, and is stored with each submission."""
+
+    capacity: Capacity | Mapping[str, Any] | None = None
+    rates: Rates | Mapping[str, Any] | None = None
+    overrides: Mapping[str, Any] | None = None
+
+    kind: ClassVar[str]
+    """Its name in the `airflow_jobgrid.backends` entry points, in connections and in `Job(overrides=)`."""
+
+    bound_to_host: ClassVar[bool] = False
+    """Whether the target is the controller's own machine."""
+
+    # Each parser's result must be accepted again, since the ledger keeps `parsed()` and rebuilds from it.
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "capacity": lambda value: fields.json_value(Capacity.coerce(value).given()),
+        "rates": lambda value: Rates.coerce(value).parsed(),
+        "overrides": fields.mapping_of(fields.word, fields.json_value),
+    }
+
+    @property
+    @abstractmethod
+    def target(self) -> str:
+        """The name, starting with `kind/`, of the place whose capacity and lease equal values share."""
+
+    @abstractmethod
+    def check(self, spec: JobSpec) -> None:
+        """Raise `self.cannot(...)` for a field that this backend cannot honour. No I/O."""
+
+    @abstractmethod
+    def connect(self, context: BackendContext) -> Backend:
+        """Return a client for the target. Import client libraries here, so that parsing a DAG does not."""
+
+    def cannot(self, field: str, advice: str) -> InvalidJobError:
+        return InvalidJobError(f"{type(self).__name__} cannot honour Job({field}=...). {advice}")
+
+
+@dataclass(frozen=True)
+class BackendContext:
+    """What the controller that holds a target's lease tells its backend."""
+
+    ledger_id: str
+    lease_token: int  # grows with every new holder
+    state_dir: Path  # for this ledger and target alone, on this machine; may not exist yet
+
+
+class Launch(NamedTuple):
+    """One attempt of a job, already recorded in the ledger."""
+
+    name: str  # lower-case letters, digits and dashes; never used again, by this ledger or another
+    spec: JobSpec  # with its item filled in
+    config: BackendConfig  # of the task that submitted it, which may differ from others' on this target
+    variables: Mapping[str, str]  # JOBGRID_INDEX, _COUNT, _ATTEMPT, _ITEM and ITEM_*; spec.env overrides them
+    secrets: Mapping[SecretRef, str]  # those of spec.secrets that are Airflow connections
+    owner: Mapping[str, str]  # dag_id, run_id and task_id, for labels
+
+
+class Progress(NamedTuple):
+    """An attempt that has not ended."""
+
+    phase: Phase
+    handle: str  # the backend's own id for it; it comes back through `observe` once the ledger has it
+    reason: str | None = None  # why it is not running
+    node: str | None = None
+    started_at: float | None = None
+
+
+class Unstarted(Enum):
+    """An attempt that has certainly not run."""
+
+    UNKNOWN = auto()  # the launch never arrived, so the controller sends it again
+    WITHDRAWN = auto()  # handed back for good; its job returns to the queue and spends nothing
+
+
+Report = Progress | Outcome | Unstarted
+
+
+class Backend(ABC):
+    """A client for one target, called from one thread.
+
+    After any exception the controller closes it and connects anew, so all that it knows must be
+    recoverable from the target itself.
+    """
+
+    window: int = 1000
+    """The most attempts that may be launched and not yet running."""
+
+    holds_back: bool = False
+    """Whether it keeps to `limits` itself. The controller then sends very short jobs ahead of their turn."""
+
+    def default_limits(self) -> Limits:
+        """Return the capacity that applies where nobody states one."""
+        return {}
+
+    @abstractmethod
+    def launch(self, launches: Sequence[Launch], limits: Limits) -> None:
+        """Start attempts. A name runs at most once, however often and by whichever controller it is sent.
+
+        An attempt that can never run raises nothing: `observe` reports it with the cause `invalid`.
+        """
+
+    @abstractmethod
+    def observe(self, live: Mapping[str, str | None], wait: float) -> Mapping[str, Report]:
+        """Return the latest report of each attempt that changed, waiting up to `wait` seconds for one.
+
+        `live` maps the name of every unfinished attempt in the ledger to its recorded handle. The first
+        call reports on all of them, and on anything else of this ledger's that it finds, which the
+        controller then releases. An attempt that has a handle but has vanished is an `Outcome`.
+        """
+
+    @abstractmethod
+    def stop(self, names: Collection[str]) -> None:
+        """Begin to stop attempts. `observe` reports each end once nothing of the attempt runs."""
+
+    @abstractmethod
+    def fetch_logs(self, names: Collection[str]) -> Mapping[str, Path]:
+        """Return a local file, which only ever grows, with the output of each attempt that has any."""
+
+    @abstractmethod
+    def release(self, names: Collection[str]) -> None:
+        """Remove all that is left of attempts, by force if need be. The ledger has what it needs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of connections. Attempts go on."""

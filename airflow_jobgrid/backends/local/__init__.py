@@ -1,0 +1,1 @@
+"""Jobs as processes on the controller's own machine."""

@@ -1,0 +1,31 @@
+"""Backend values to and from JSON, as the ledger and `jobgrid` connections hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from airflow_jobgrid.backends.base import BackendConfig
+from airflow_jobgrid.core.errors import InvalidJobError, suggest
+
+
+def dump_config(config: BackendConfig) -> dict[str, Any]:
+    return {"backend": config.kind, **config.parsed()}
+
+
+def load_config(stored: Mapping[str, Any]) -> BackendConfig:
+    settings = {name: value for name, value in stored.items() if value not in (None, "")}
+    return config_class(str(settings.pop("backend", ""))).coerce(settings)
+
+
+@cache
+def config_class(kind: str) -> type[BackendConfig]:
+    installed = entry_points(group="airflow_jobgrid.backends")
+    if kind not in installed.names:
+        raise InvalidJobError(
+            f'"backend" is {kind!r}, which is not installed. {suggest(kind, installed.names)}'
+        )
+    found: type[BackendConfig] = installed[kind].load()
+    return found

@@ -1,0 +1,1 @@
+"""Values and pure decisions. Nothing here does I/O or knows Airflow, a database or a backend."""

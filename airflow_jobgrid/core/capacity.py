@@ -1,0 +1,101 @@
+"""How much of a target jobs may use, and what that use costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.fields import Parser, Value
+from airflow_jobgrid.core.quantities import GIB, format_cpu, format_size, parse_cpu, parse_size
+
+Limits = Mapping[str, int]
+"""A bound for some fields of `Resources`. A field that is missing has none."""
+
+
+class Resources(NamedTuple):
+    """An amount of each thing that a capacity can bound; `cpu` in millicores, `memory` in bytes."""
+
+    jobs: int = 0
+    cpu: int = 0
+    memory: int = 0
+    gpu: int = 0
+
+    def plus(self, other: Resources) -> Resources:
+        return Resources(
+            self.jobs + other.jobs, self.cpu + other.cpu, self.memory + other.memory, self.gpu + other.gpu
+        )
+
+    def minus(self, other: Resources) -> Resources:
+        return self.plus(Resources(-other.jobs, -other.cpu, -other.memory, -other.gpu))
+
+    def lacks(self, limits: Limits, used: Resources | None = None) -> str | None:
+        """Name a resource of which this request needs more than is left, if there is one."""
+        for name, limit in limits.items():
+            wanted = getattr(self, name)
+            if wanted and wanted + (getattr(used, name) if used else 0) > limit:
+                return name
+        return None
+
+
+@dataclass(frozen=True, repr=False)
+class Capacity(Value):
+    """The most that all DAGs together may use of a target at one time."""
+
+    jobs: Any = None
+    cpu: Any = None
+    memory: Any = None
+    gpu: Any = None
+
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "jobs": fields.whole_number(1),
+        "cpu": parse_cpu,
+        "memory": parse_size,
+        "gpu": fields.whole_number(0),
+    }
+
+
+def _price(value: Any) -> float:
+    try:
+        price = float(value)
+    except (TypeError, ValueError):
+        price = math.nan
+    if not 0 <= price < math.inf:
+        raise InvalidJobError(f"{value!r} is not a price. Give a number such as 0.04.")
+    return price
+
+
+@dataclass(frozen=True, repr=False)
+class Rates(Value):
+    """The price of a core, a GiB of memory and a GPU for one hour, in any one currency."""
+
+    cpu: Any = None
+    memory: Any = None
+    gpu: Any = None
+
+    parsers: ClassVar[Mapping[str, Parser]] = {"cpu": _price, "memory": _price, "gpu": _price}
+
+
+def cost_of(request: Resources, seconds: float, rates: Mapping[str, float]) -> float:
+    amounts = {"cpu": request.cpu / 1000, "memory": request.memory / GIB, "gpu": request.gpu}
+    return sum(amounts[name] * rate for name, rate in rates.items()) * seconds / 3600
+
+
+def effective_limits(stated: Iterable[Limits], default: Limits) -> dict[str, int]:
+    """Take the lowest stated bound for each resource, and the target's default where none is stated."""
+    lowest: dict[str, int] = {}
+    for limits in stated:
+        for name, limit in limits.items():
+            lowest[name] = min(limit, lowest.get(name, limit))
+    # Whoever asks for 16 jobs on 2 cores means 16.
+    unstated = {name: limit for name, limit in default.items() if name != "cpu" or "jobs" not in lowest}
+    return unstated | lowest
+
+
+def format_amount(resource: str, amount: int) -> str:
+    if resource == "cpu":
+        return format_cpu(amount)
+    return format_size(amount) if resource == "memory" else str(amount)

@@ -1,0 +1,225 @@
+"""What to run, as a DAG author writes it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from airflow_jobgrid.core import fields, items
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.fields import Parser, Value
+from airflow_jobgrid.core.quantities import format_size, parse_duration, parse_size
+
+MAX_INPUT_BYTES = 32 * 2**20
+GRAPH_FIELDS = ("name", "after", "always_run", "group")
+
+parse_priority = fields.whole_number(-(10**9))
+_job_name = fields.matching(r"[^\x00-\x1f]{1,250}", "A name is one line of at most 250 characters.")
+
+
+@dataclass(frozen=True, repr=False)
+class Retry(Value):
+    """How often a job may run again, with a separate budget for each kind of trouble.
+
+    :param failures: Reruns after the job's own failure, such as an exit code or a timeout.
+    :param interruptions: Reruns after preemption, eviction, a lost node or a stuck start.
+    :param max_memory: A job that runs out of memory gets twice as much, up to this size.
+    :param spot_attempts: Attempts after this many are on-demand.
+    :param delay: The pause before a rerun that spends `failures`.
+    """
+
+    failures: Any = 0
+    interruptions: Any = 5
+    max_memory: Any = None
+    spot_attempts: Any = None
+    delay: Any = None
+
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "failures": fields.whole_number(0),
+        "interruptions": fields.whole_number(0),
+        "max_memory": parse_size,
+        "spot_attempts": fields.whole_number(0),
+        "delay": parse_duration,
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Secret(Value):
+    """A reference to a secret. Its value is looked up at launch and is never stored.
+
+    :param ref: The id of an Airflow connection or, if there is none, the name of the backend's own secret.
+    :param key: The field to take. For a connection: `password` (the default), `login`, `host`, `port`,
+        `schema`, `uri`, `extra`, or a key of its extras.
+    :param env: The variable that receives the value.
+    :param path: The file that receives the value, instead of a variable.
+    """
+
+    ref: Any
+    key: Any = None
+    env: Any = None
+    path: Any = None
+
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "ref": fields.word,
+        "key": fields.word,
+        "env": fields.variable_name,
+        "path": fields.word,
+    }
+
+    def __post_init__(self) -> None:
+        if self.ref is None or (self.env is None) == (self.path is None):
+            raise InvalidJobError(f"{self!r} needs a ref, and either env= or path= to say where it goes.")
+        super().__post_init__()
+
+
+@dataclass(frozen=True, repr=False)
+class Mount(Value):
+    """Storage that a job sees at `path`.
+
+    :param source: `pvc://claim`, `gs://bucket/dir`, `nfs://server/dir` or `file:///host/dir`.
+    """
+
+    source: Any
+    path: Any
+    read_only: Any = False
+
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "source": fields.matching(
+            r"(pvc|gs)://[^/]+(/.*)?|nfs://[^/]+/.*|file:///.*",
+            "Use pvc://claim, gs://bucket/dir, nfs://server/dir or file:///host/dir.",
+        ),
+        "path": fields.matching(r"/.*", "Give an absolute path."),
+        "read_only": fields.flag,
+    }
+
+    def __post_init__(self) -> None:
+        if self.source is None or self.path is None:
+            raise InvalidJobError(f"{self!r} needs a source and a path.")
+        super().__post_init__()
+
+
+def _words(value: object) -> list[str]:
+    if isinstance(value, str):
+        raise InvalidJobError(
+            f'{fields.brief(value)} is one piece of text. Give a list such as ["echo", "hi"], '
+            "or use script= for shell text."
+        )
+    words: list[str] = fields.list_of(fields.text)(value)
+    return words
+
+
+def _script(value: object) -> str:
+    # A file saved on Windows would hand the shell a byte-order mark and carriage returns.
+    script = fields.word(value).removeprefix("\ufeff").replace("\r\n", "\n")
+    # Triple quotes put a newline and an indent before the #! line.
+    if indent := re.match(r"\s*?([ \t]*)#!", script):
+        return re.sub(rf"(?m)^{indent[1]}", "", script.lstrip())
+    return script
+
+
+def _time_limit(value: object) -> float:
+    if not (seconds := parse_duration(value)):
+        raise InvalidJobError("a limit of zero lets nothing run. Leave it out for no limit.")
+    return seconds
+
+
+def _input(value: object) -> str:
+    encoded = fields.to_json(value)
+    if (size := len(encoded.encode())) > MAX_INPUT_BYTES:
+        raise InvalidJobError(
+            f"it is {format_size(size)} of JSON and the limit is {format_size(MAX_INPUT_BYTES)}. "
+            "Put the data in a file and pass its address."
+        )
+    return encoded
+
+
+def _parents(value: object) -> list[str]:
+    return list(dict.fromkeys(fields.list_of(_job_name)([value] if isinstance(value, str) else value)))
+
+
+def _or_placeholder(parse: Parser) -> Parser:
+    return lambda value: value if items.has_placeholder(value) else parse(value)
+
+
+def _nested(kind: type[Value]) -> Parser:
+    return lambda value: kind.coerce(value).parsed()
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class JobFields(Value):
+    """The fields of `Job`. Any of them may hold a template or an XComArg, hence their open types."""
+
+    command: Any = None
+    args: Any = None
+    script: Any = None
+    image: Any = None
+    workdir: Any = None
+    env: Any = None
+    cpu: Any = None
+    memory: Any = None
+    gpu: Any = None
+    gpu_type: Any = None
+    disk: Any = None
+    spot: Any = False
+    timeout: Any = None
+    start_timeout: Any = None
+    stop_grace: Any = None
+    priority: Any = 0
+    labels: Any = None
+    service_account: Any = None
+    secrets: Any = None
+    mounts: Any = None
+    input: Any = None
+    prolog: Any = None
+    epilog: Any = None
+    replicas: Any = 1
+    overrides: Any = None
+    retry: Any = None
+    name: Any = None
+    after: Any = None
+    always_run: Any = False
+    group: Any = None
+
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "command": _words,
+        "args": _words,
+        "script": _script,
+        "image": fields.word,
+        "workdir": fields.word,
+        "env": fields.mapping_of(fields.variable_name, fields.text),
+        **{name: _or_placeholder(parse) for name, parse in items.RESOURCE_PARSERS.items()},
+        "spot": fields.flag,
+        "timeout": _time_limit,
+        "start_timeout": _time_limit,
+        "stop_grace": parse_duration,
+        "priority": parse_priority,
+        "labels": fields.mapping_of(fields.word, fields.text),
+        "service_account": fields.word,
+        "secrets": fields.list_of(_nested(Secret)),
+        "mounts": fields.list_of(_nested(Mount)),
+        "input": _input,
+        "prolog": _script,
+        "epilog": _script,
+        "replicas": fields.whole_number(1, 1000),
+        "overrides": fields.mapping_of(fields.word, fields.json_value),
+        "retry": _nested(Retry),
+        "name": _job_name,
+        "after": _parents,
+        "always_run": fields.flag,
+        "group": fields.matching(
+            r"(?=.{1,250}$)[\w-]+(\.[\w-]+)*", 'Write dotted names, like "align.pass1".'
+        ),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        has_command = self.command not in (None, [], ())
+        if has_command and self.script is not None:
+            raise InvalidJobError("A Job takes command= or script=, not both. Remove one.")
+        if not has_command and self.script is None and self.image is None:
+            raise InvalidJobError("A Job has nothing to run. Give it command=, script= or image=.")
+        if self.script is None:
+            words = fields.leaves([self.command or [], self.args or []])
+            items.refuse_item_as_shell_text([str(word) for word in words], has_program=has_command)

@@ -1,0 +1,49 @@
+"""How an attempt ended, and what its result file means."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.quantities import format_size
+from airflow_jobgrid.core.states import Cause
+
+MAX_RESULT_BYTES = 2**20
+
+
+class Outcome(NamedTuple):
+    """The end of an attempt, as a backend reports it.
+
+    `cause` is None only if the job's own command ran to its end, undisturbed, and exited 0. It is
+    `CANCELLED` if the backend stopped the attempt because it was asked to, whatever the reason was.
+    """
+
+    cause: Cause | None
+    ended_at: float
+    started_at: float | None = None  # None if it never ran
+    exit_code: int | None = None
+    message: str | None = None
+    node: str | None = None
+    result: bytes = b""  # the file $JOBGRID_RESULT; one byte past MAX_RESULT_BYTES is enough
+    retryable: bool = False  # a stuck start that is worth another try
+
+
+def read_result(content: bytes) -> str | None:
+    """Return a result file's value as JSON text, or None if the job wrote none."""
+    if len(content) > MAX_RESULT_BYTES:
+        raise InvalidJobError(
+            f"$JOBGRID_RESULT holds more than {format_size(MAX_RESULT_BYTES)}. "
+            "Write the data to a file, and its address as the result."
+        )
+    if not content:
+        return None
+    try:
+        text = content.decode(json.detect_encoding(content))
+        return fields.to_json(json.loads(text)) if text.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise InvalidJobError(
+            f"$JOBGRID_RESULT is not JSON ({str(error)[:120]}); it starts {repr(content[:60])[1:]}. "
+            'Write one JSON value, with text in double quotes: "like this".'
+        ) from None

@@ -1,0 +1,114 @@
+"""A job's description once it is rendered and checked, in plain units."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from airflow_jobgrid.core import items
+from airflow_jobgrid.core.capacity import Resources
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.retry import RetryPolicy
+
+DEFAULT_STOP_GRACE = 10.0
+
+
+@dataclass(frozen=True)
+class SecretRef:
+    ref: str
+    key: str | None = None
+    env: str | None = None
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class MountPoint:
+    source: str
+    path: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    """Times are in seconds, `cpu` in millicores, sizes in bytes, and `input` is JSON text."""
+
+    command: Sequence[str] = ()
+    args: Sequence[str] = ()
+    script: str | None = None
+    image: str | None = None
+    workdir: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    cpu: int | None = None
+    memory: int | None = None
+    gpu: int = 0
+    gpu_type: str | None = None
+    disk: int | None = None
+    spot: bool = False
+    timeout: float | None = None
+    start_timeout: float | None = None
+    stop_grace: float = DEFAULT_STOP_GRACE
+    priority: int = 0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    service_account: str | None = None
+    secrets: Sequence[SecretRef] = ()
+    mounts: Sequence[MountPoint] = ()
+    input: str | None = None
+    prolog: str | None = None
+    epilog: str | None = None
+    replicas: int = 1
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    resources_by_item: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> JobSpec:
+        """Read what `JobFields.parsed` returns, less the graph fields. That is the form the ledger keeps."""
+        given = dict(description)
+        by_item = [name for name in items.RESOURCE_PARSERS if items.has_placeholder(given.get(name))]
+        given["resources_by_item"] = {name: given.pop(name) for name in by_item}
+        given["secrets"] = [SecretRef(**secret) for secret in given.get("secrets", ())]
+        given["mounts"] = [MountPoint(**mount) for mount in given.get("mounts", ())]
+        given["retry"] = RetryPolicy(**given.get("retry", {}))
+        return cls(**given)
+
+    @cached_property
+    def request(self) -> Resources:
+        """What all replicas together take of a capacity. A job that names no `cpu` counts as one core."""
+        return Resources(
+            jobs=1,
+            cpu=(self.cpu or 1000) * self.replicas,
+            memory=(self.memory or 0) * self.replicas,
+            gpu=self.gpu * self.replicas,
+        )
+
+    @cached_property
+    def _uses_item(self) -> bool:
+        texts = [*self.command, *self.args, *self.env.values(), *self.resources_by_item.values()]
+        return any(map(items.has_placeholder, texts))
+
+    def for_item(self, item: Any) -> JobSpec:
+        if not self._uses_item:
+            return self
+        resources = {}
+        for name, template in self.resources_by_item.items():
+            try:
+                resources[name] = items.RESOURCE_PARSERS[name](items.fill(template, item))
+            except InvalidJobError as error:
+                raise InvalidJobError(f"{name}={template!r}: {error}") from None
+        return dataclasses.replace(
+            self,
+            command=[items.fill(word, item) for word in self.command],
+            args=[items.fill(word, item) for word in self.args],
+            env={name: items.fill(value, item) for name, value in self.env.items()},
+            resources_by_item={},
+            **resources,
+        )
+
+    def for_attempt(self, number: int, *, raised_memory: int | None) -> JobSpec:
+        spot = self.spot and self.retry.allows_spot(number)
+        if spot == self.spot and raised_memory is None:
+            return self
+        return dataclasses.replace(self, spot=spot, memory=raised_memory or self.memory)

@@ -1,0 +1,56 @@
+"""The states of jobs and groups, and the causes of an attempt's end. The ledger stores these values."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class JobState(StrEnum):
+    BLOCKED = "blocked"
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+WAITING = frozenset({JobState.BLOCKED, JobState.QUEUED})
+LIVE = frozenset({JobState.STARTING, JobState.RUNNING})
+FINISHED = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
+
+
+class Cause(StrEnum):
+    """Why an attempt ended without success."""
+
+    EXIT_CODE = "exit_code"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMEOUT = "timeout"
+    PREEMPTED = "preempted"
+    NODE_LOST = "node_lost"
+    UNSCHEDULABLE = "unschedulable"
+    STUCK_STARTING = "stuck_starting"
+    STUCK_TERMINATING = "stuck_terminating"
+    EXTERNALLY_DELETED = "externally_deleted"
+    LOST = "lost"
+    INVALID = "invalid"
+    BAD_RESULT = "bad_result"
+    CANCELLED = "cancelled"
+
+
+class Phase(StrEnum):
+    """How far a backend has got with an attempt that has not ended."""
+
+    WAITING = "waiting"  # for capacity or quota, which counts toward no time limit
+    STARTING = "starting"
+    RUNNING = "running"
+
+
+class GroupState(StrEnum):
+    """The state of a job group, or of all the jobs that one task submitted."""
+
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
