@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from posixpath import normpath
 from typing import ClassVar
 
 from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
 from airflow_jobgrid.core import fields
-from airflow_jobgrid.core.spec import JobSpec
+from airflow_jobgrid.core.spec import JobSpec, MountPoint
+
+_FILE_SCHEME = "file://"
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,6 +20,7 @@ class LocalPool(BackendConfig):
 
     :param name: Pools of one name share their capacity.
     :param containers: With False, a job's `image` is ignored and its command runs on the host.
+    :param overrides: `{"container_options": [...]}` adds options to `podman create` or `docker create`.
     """
 
     name: str = "default"
@@ -35,7 +39,41 @@ class LocalPool(BackendConfig):
         return f"local/{self.name}"
 
     def check(self, spec: JobSpec) -> None:
-        pass
+        if spec.service_account:
+            raise self.cannot("service_account", "Its jobs run as the controller's user. Leave it out.")
+        if spec.gpu_type:
+            raise self.cannot("gpu_type", "It hands out whichever GPUs its machine has. Leave it out.")
+        if not self.containers and not spec.command and spec.script is None:
+            advice = "With containers=False the image's own command is not known. Give command= or script=."
+            raise self.cannot("image", advice)
+        for mount in spec.mounts:
+            self._check_mount(mount, in_container=bool(self.containers and spec.image))
+        self.container_options(spec)
+
+    def container_options(self, spec: JobSpec) -> list[str]:
+        """Return the pool's extra options for `podman create` or `docker create`, and then the job's."""
+        options: list[str] = []
+        for overrides in (self.overrides or {}, spec.overrides.get(self.kind) or {}):
+            match overrides:
+                case {"container_options": [*words], **others} if not others:
+                    options += map(str, words)
+                case _ if overrides:
+                    advice = 'Its only native setting is a list: {"container_options": ["--shm-size=1g"]}.'
+                    raise self.cannot("overrides", advice)
+        return options
 
     def connect(self, context: BackendContext) -> Backend:
-        raise NotImplementedError
+        from airflow_jobgrid.backends.local.client import LocalBackend
+
+        return LocalBackend(context)
+
+    def _check_mount(self, mount: MountPoint, *, in_container: bool) -> None:
+        if not mount.source.startswith(_FILE_SCHEME):
+            raise self.cannot("mounts", f"It mounts only file:///host/dir, not {mount.source}.")
+        if not in_container and (mount.read_only or normpath(host_path(mount)) != normpath(mount.path)):
+            advice = f"Outside a container, {host_path(mount)} cannot be moved or made read-only."
+            raise self.cannot("mounts", f"{advice} Give it its own path, or run the job in an image.")
+
+
+def host_path(mount: MountPoint) -> str:
+    return mount.source.removeprefix(_FILE_SCHEME)

@@ -1,0 +1,153 @@
+"""Files that several attempts share, and the removal of what attempts leave."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import uuid
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_jobgrid.backends.local.verdicts import CannotRunError
+
+
+class SharedText:
+    """A script or an input, written once for all attempts and removed when nothing refers to it."""
+
+    def __init__(self, content: str, folder: Path) -> None:
+        self.content = content
+        self._file = folder / uuid.uuid4().hex
+        self._written: tuple[int, int] | None = None
+        weakref.finalize(self, _remove_file, self._file)
+
+    def path(self) -> str:
+        """Return the file, written anew if an earlier job has moved or changed it."""
+        if self._written is None or self._written != self._fingerprint():
+            self._file.unlink(missing_ok=True)
+            self._file.write_bytes(self.content.encode())
+            self._file.chmod(0o444)
+            self._written = self._fingerprint()
+        return str(self._file)
+
+    def _fingerprint(self) -> tuple[int, int] | None:
+        try:
+            found = self._file.stat()
+        except FileNotFoundError:
+            return None
+        return found.st_size, found.st_mtime_ns
+
+
+@dataclass(repr=False)
+class _SecretFile:
+    value: str
+    identity: list[int]
+    users: set[str]
+
+
+class SecretFiles:
+    """Secrets at paths on the host. Attempts that want one at the same path share the file."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, _SecretFile] = {}
+
+    def place(self, attempt: str, path: Path, value: str) -> list[int]:
+        """Return what `remove_secret` knows the file by."""
+        if path not in self._files:
+            self._files[path] = _SecretFile(value, _write_secret(path, value), set())
+        file = self._files[path]
+        if file.value != value:
+            raise CannotRunError(f"A running job has another secret at {path}. Give each its own path.")
+        if not path.exists():
+            file.identity = _write_secret(path, value)
+        file.users.add(attempt)
+        return file.identity
+
+    def withdraw(self, attempt: str) -> None:
+        for path, file in list(self._files.items()):
+            file.users.discard(attempt)
+            if not file.users:
+                remove_secret(path, self._files.pop(path).identity)
+
+
+def remove_secret(path: Path, identity: list[int]) -> None:
+    with suppress(OSError):
+        if _identity(path) == identity:
+            path.unlink()
+
+
+def write_new(path: Path, content: str, mode: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(content.encode())
+    except OSError:
+        path.unlink()
+        raise
+
+
+def _write_secret(path: Path, value: str) -> list[int]:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        write_new(path, value, 0o600)
+    except FileExistsError:
+        raise CannotRunError(f"A secret would overwrite {path}. Give it another path.") from None
+    return _identity(path)
+
+
+def _identity(path: Path) -> list[int]:
+    found = path.lstat()
+    return [found.st_dev, found.st_ino]
+
+
+class Trash:
+    """Removes what jobs leave without holding up the shepherd, since a folder may have a million files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._worker = ThreadPoolExecutor(max_workers=1)
+
+    def discard(self, path: str | Path) -> None:
+        aside = self._folder / uuid.uuid4().hex
+        with suppress(OSError):
+            Path(path).rename(aside)
+            self._worker.submit(_remove, aside)
+
+    def discard_file(self, path: str) -> None:
+        try:
+            os.unlink(path)  # noqa: PTH108
+        except FileNotFoundError:
+            pass
+        except OSError:
+            self.discard(path)
+
+    def discard_folder(self, path: str) -> None:
+        try:
+            os.rmdir(path)  # noqa: PTH106
+        except FileNotFoundError:
+            pass
+        except OSError:
+            self.discard(path)
+
+
+def _remove(path: Path) -> None:
+    if not stat.S_ISDIR(path.lstat().st_mode):
+        _remove_file(path)
+        return
+    # Some tools leave read-only folders, whose files cannot be removed.
+    path.chmod(0o700)
+    for parent, names, _ in os.walk(path):
+        for folder in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _remove_file(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
