@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from airflow_jobgrid.backends.local import verdicts
-from airflow_jobgrid.backends.local.files import SecretFiles, SharedText, Trash
+from airflow_jobgrid.backends.local.files import ScratchFolders, SecretFiles, SharedText, Trash
 from airflow_jobgrid.backends.local.journal import Journal
 from airflow_jobgrid.backends.local.layout import Layout
 from airflow_jobgrid.backends.local.protocol import End, Order, Plan, Status
@@ -50,6 +50,7 @@ class Services:
     layout: Layout
     journal: Journal
     forest: Forest
+    scratch_folders: ScratchFolders
     secret_files: SecretFiles
     trash: Trash
     announce: Callable[[str, Status], None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import stat
+import tempfile
 import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,31 @@ def _identity(path: Path) -> list[int]:
     return [found.st_dev, found.st_ino]
 
 
+class ScratchFolders:
+    """Working folders. One left untouched serves the next job, since making one costs a tenth of a job."""
+
+    def __init__(self, parent: Path) -> None:
+        self._parent = parent
+        self._spare: list[str] = []
+
+    def take(self) -> str:
+        return self._spare.pop() if self._spare else tempfile.mkdtemp(prefix="scratch-", dir=self._parent)
+
+    def give_back(self, folder: str, keep_as: str) -> None:
+        if _is_untouched(folder):
+            self._spare.append(folder)
+            return
+        with suppress(OSError):
+            Path(folder).rename(keep_as)
+
+
+def _is_untouched(folder: str) -> bool:
+    try:
+        return os.lstat(folder).st_mode == stat.S_IFDIR | 0o700 and not os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return False
+
+
 class Trash:
     """Removes what jobs leave without holding up the shepherd, since a folder may have a million files."""
 
@@ -112,6 +138,8 @@ class Trash:
         self._worker = ThreadPoolExecutor(max_workers=1)
 
     def discard(self, path: str | Path) -> None:
+        if not os.access(path, os.F_OK, follow_symlinks=False):
+            return
         aside = self._folder / uuid.uuid4().hex
         with suppress(OSError):
             Path(path).rename(aside)
@@ -120,14 +148,6 @@ class Trash:
     def discard_file(self, path: str) -> None:
         try:
             os.unlink(path)  # noqa: PTH108
-        except FileNotFoundError:
-            pass
-        except OSError:
-            self.discard(path)
-
-    def discard_folder(self, path: str) -> None:
-        try:
-            os.rmdir(path)  # noqa: PTH106
         except FileNotFoundError:
             pass
         except OSError:

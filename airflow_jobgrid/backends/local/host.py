@@ -30,6 +30,7 @@ class HostAttempt(Attempt):
     owns_orphans = True
 
     _workdir = ""
+    _scratch: str | None = None
     _watched_since = 0.0
     _next_memory_check = 0.0
     _was_too_large = False
@@ -38,13 +39,12 @@ class HostAttempt(Attempt):
         yield from self._patiently(self._make_files)
 
     def _make_files(self) -> None:
-        self._workdir = self._services.layout.scratch(self.name)
-        if self._plan.workdir:
-            self._workdir = str(Path(self._workdir, self._plan.workdir))
-        if not self._plan.workdir or not Path(self._plan.workdir).is_absolute():
-            _make_folder(self._workdir)
-        elif not Path(self._workdir).is_dir():
-            raise CannotRunError(f"Its workdir {self._workdir} is not a folder on this machine.")
+        if not self._plan.workdir:
+            self._workdir = self._scratch = self._scratch or self._services.scratch_folders.take()
+        elif Path(self._plan.workdir).is_absolute() and Path(self._plan.workdir).is_dir():
+            self._workdir = self._plan.workdir
+        else:
+            raise CannotRunError(f"Its workdir {self._plan.workdir} is not the full path of a folder here.")
         for source, _, _ in self._plan.mounts:
             if not Path(source).exists():
                 raise CannotRunError(f"Its mount {source} does not exist on this machine.")
@@ -155,13 +155,8 @@ class HostAttempt(Attempt):
         yield from self._halt({}, gently=False)
         if self._order.secret_files:
             self._services.secret_files.withdraw(self.name)
-
-
-def _make_folder(path: str) -> None:
-    try:
-        os.mkdir(path, 0o700)  # noqa: PTH102
-    except (FileExistsError, FileNotFoundError):
-        Path(path).mkdir(parents=True, exist_ok=True)
+        if self._scratch:
+            self._services.scratch_folders.give_back(self._scratch, self._services.layout.scratch(self.name))
 
 
 def _next_look(since: float) -> float:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from airflow_jobgrid.backends.local import verdicts
 from airflow_jobgrid.backends.local.attempt import NEVER, Attempt, Services, Steps, Work
 from airflow_jobgrid.backends.local.containers import ContainerAttempt
-from airflow_jobgrid.backends.local.files import SecretFiles, Trash
+from airflow_jobgrid.backends.local.files import ScratchFolders, SecretFiles, Trash
 from airflow_jobgrid.backends.local.host import HostAttempt
 from airflow_jobgrid.backends.local.journal import Journal
 from airflow_jobgrid.backends.local.layout import Layout
@@ -59,7 +59,15 @@ class Pool:
         self._layout = layout
         self._trash = Trash(layout.transient)
         self._forest = Forest()
-        self._services = Services(layout, journal, self._forest, SecretFiles(), self._trash, self._announce)
+        self._services = Services(
+            layout,
+            journal,
+            self._forest,
+            ScratchFolders(layout.transient),
+            SecretFiles(),
+            self._trash,
+            self._announce,
+        )
         self._discard_leftovers()
 
     @property
@@ -198,7 +206,7 @@ class Pool:
             self.changed.discard(name)
             self._released[name] = None
             if (end := self.ends.pop(name, None)) and end.cause != WITHDRAWN:
-                self._trash.discard_folder(self._layout.scratch(name))
+                self._trash.discard(self._layout.scratch(name))
                 self._trash.discard_file(self._layout.log(name))
                 self._trash.discard_file(self._layout.result(name))
         while len(self._released) > _RELEASED_NAMES_KEPT:
