@@ -9,7 +9,8 @@ import shutil
 import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
@@ -130,6 +131,10 @@ class Attempt(ABC):
     def _judge(self, rank: int, stage: Stage, code: int) -> Steps[Failure | None]:
         """Say what the exit code of a process from `_start` means."""
 
+    @abstractmethod
+    def _prolog_proof(self, rank: int) -> Path:
+        """Return the file that a replica creates between its prolog and its command."""
+
     def _check_memory(self, now: float) -> tuple[Failure | None, float]:
         """Return what is wrong, and when to ask again."""
         return None, NEVER
@@ -157,8 +162,15 @@ class Attempt(ABC):
             self._services.announce(self.name, Status(Phase.RUNNING, None, self._started_at))
             failure = yield from self._watch(running)
         if failure and running:
+            self._bar_commands(running)
             yield from self._halt(running, gently=failure.cause != Cause.OUT_OF_MEMORY)
         return failure
+
+    def _bar_commands(self, ranks: Iterable[int]) -> None:
+        """Keep a prolog that still runs from going on to the command."""
+        for rank in ranks if "prolog" in self.work.texts else ():
+            with suppress(OSError):
+                self._prolog_proof(rank).mkdir()
 
     def _watch(self, running: dict[int, Child]) -> Steps[Failure | None]:
         """Wait until all replicas have succeeded, one has failed, or they have to be stopped."""
@@ -248,16 +260,21 @@ class Attempt(ABC):
             self._private = folder
         return self._private
 
-    def _spawn_into_log(self, rank: int, program: str, argv: Sequence[str], env: Mapping[str, str]) -> Child:
+    def _spawn_into_log(
+        self, rank: int, program: str, argv: Sequence[str], env: Mapping[str, str], folder: str
+    ) -> Child:
         log = os.open(self._services.layout.log(self.name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
+            # posix_spawn cannot be given a working directory. All our other paths are absolute.
+            os.chdir(folder)
             return self._services.forest.spawn(self._trees[rank], program, argv, env, log, log)
         finally:
+            os.chdir("/")
             os.close(log)
 
-    def _failure_of(self, rank: int, stage: Stage, code: int, prolog_proof: Path | None) -> Failure | None:
+    def _failure_of(self, rank: int, stage: Stage, code: int) -> Failure | None:
         whose = f" of replica {rank}" if self._plan.replicas > 1 else ""
-        if stage is Stage.COMMAND and prolog_proof and not prolog_proof.exists():
+        if stage is Stage.COMMAND and "prolog" in self.work.texts and not self._prolog_proof(rank).is_file():
             failure = verdicts.exited(f"The prolog{whose}", code)
             return failure._replace(message=f"{failure.message} The command did not run.")
         return verdicts.exited(f"The {stage}{whose}", code) if code else None

@@ -193,7 +193,9 @@ class ContainerAttempt(Attempt):
         if stage is Stage.EPILOG:
             (self._shared(rank) / _EPILOG_FLAG).mkdir()
         argv = [self._engine, "start", "--attach", self._containers[rank]]
-        return self._spawn_into_log(rank, self._engine, argv, self._engine_environment())
+        self._oom_flag(rank).parent.mkdir(exist_ok=True)
+        folder = str(self._oom_flag(rank).parent)
+        return self._spawn_into_log(rank, self._engine, argv, self._engine_environment(), folder)
 
     def _judge(self, rank: int, stage: Stage, code: int) -> Steps[Failure | None]:
         inspect = [self._engine, "inspect", "--format", "{{json .State}}", self._containers[rank]]
@@ -203,10 +205,9 @@ class ContainerAttempt(Attempt):
             return Failure(Cause.LOST, f"The engine lost track of its container. {reply.complaint}".strip())
         if str(state.get("StartedAt")).startswith("0001"):
             return Failure(Cause.INVALID, f"Its container could not start: {self._start_error(state)}")
-        if state.get("OOMKilled") and self._plan.memory:
+        if self._plan.memory and (state.get("OOMKilled") or self._oom_flag(rank).exists()):
             return verdicts.out_of_memory(self._plan.memory)
-        proof = self._shared(rank) / _PROLOG_PROOF if "prolog" in self.work.texts else None
-        return self._failure_of(rank, stage, state["ExitCode"] or code, proof)
+        return self._failure_of(rank, stage, state["ExitCode"] or code)
 
     def _start_error(self, state: Mapping[str, Any]) -> str:
         with Path(self._services.layout.log(self.name)).open("rb") as log:
@@ -271,6 +272,13 @@ class ContainerAttempt(Attempt):
 
     def _shared(self, rank: int) -> Path:
         return self._private_folder() / f"replica-{rank}"
+
+    def _prolog_proof(self, rank: int) -> Path:
+        return self._shared(rank) / _PROLOG_PROOF
+
+    def _oom_flag(self, rank: int) -> Path:
+        """Some releases of Podman tell of an OOM kill only by a file in their working directory."""
+        return self._private_folder() / f"engine-{rank}" / "oom"
 
     def _write(self, name: str, content: str, mode: int) -> str:
         path = self._private_folder() / name

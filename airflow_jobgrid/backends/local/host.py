@@ -65,13 +65,8 @@ class HostAttempt(Attempt):
         }
         if self.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus_of(rank))
-        # posix_spawn has no working directory of its own to give. All our other paths are absolute.
-        os.chdir(self._workdir)
-        try:
-            argv = self._command(rank) if stage is Stage.COMMAND else self._script("epilog")
-            child = self._spawn(rank, argv, env)
-        finally:
-            os.chdir("/")
+        argv = self._command(rank) if stage is Stage.COMMAND else self._script("epilog")
+        child = self._spawn(rank, argv, env)
         self._trees[rank].is_ending = False
         self._services.journal.note("process", self.name, rank, child.pid, processes.clock())
         return child
@@ -92,23 +87,28 @@ class HostAttempt(Attempt):
         bash = self._find("bash", self.work.basics["PATH"])
         return (bash, *scripts.STRICT_BASH[1:]) if bash else scripts.STRICTEST_SHELL
 
-    def _prolog_proof(self, rank: int) -> Path | None:
-        return self._private_folder() / f"prolog-passed-{rank}" if "prolog" in self.work.texts else None
+    def _prolog_proof(self, rank: int) -> Path:
+        return self._private_folder() / f"prolog-passed-{rank}"
 
     def _find(self, program: str, search_path: str) -> str | None:
         if "/" in program:
             return program
-        known = self.work.programs
-        if not known.get((program, search_path)):
-            known[program, search_path] = shutil.which(program, path=search_path)
-        return known[program, search_path]
+        if found := self.work.programs.get((program, search_path)):
+            return found
+        folders = search_path.split(os.pathsep)
+        found = shutil.which(
+            program, path=os.pathsep.join(str(Path(self._workdir, each)) for each in folders)
+        )
+        if all(folder.startswith("/") for folder in folders):  # else it depends on the working directory
+            self.work.programs[program, search_path] = found
+        return found
 
     def _spawn(self, rank: int, argv: Sequence[str], env: Mapping[str, str]) -> Child:
         program = self._find(argv[0], env["PATH"])
         if program is None:
             raise CannotRunError(f"There is no program {argv[0]!r} on the job's PATH.")
         try:
-            return self._spawn_into_log(rank, program, argv, env)
+            return self._spawn_into_log(rank, program, argv, env, self._workdir)
         except OSError as error:
             if error.errno in SHORTAGES:
                 raise
@@ -117,7 +117,7 @@ class HostAttempt(Attempt):
 
     def _judge(self, rank: int, stage: Stage, code: int) -> Steps[Failure | None]:
         yield from ()
-        return self._failure_of(rank, stage, code, self._prolog_proof(rank))
+        return self._failure_of(rank, stage, code)
 
     def _check_memory(self, now: float) -> tuple[Failure | None, float]:
         limit = self._plan.memory

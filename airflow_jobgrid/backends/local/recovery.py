@@ -65,4 +65,5 @@ def _remove_belongings(noted: Notes) -> None:
         remove_secret(Path(path), identity)
     for engine, container in noted.get("container", ()):
         with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(containers.removal(engine, [container]), timeout=_PATIENCE, check=False)
+            removal = containers.removal(engine, [container])
+            subprocess.run(removal, stdout=subprocess.DEVNULL, timeout=_PATIENCE, check=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import signal
 from collections.abc import Sequence
 
 STRICT_BASH = ("bash", "-e", "-o", "pipefail")
@@ -17,6 +18,8 @@ STRICTEST_SHELL = (
 )
 """For where we cannot look for bash beforehand."""
 
+_FATAL_SIGNALS = ("HUP", "INT", "ABRT", "USR1", "USR2", "PIPE", "ALRM", "TERM", "XCPU", "XFSZ", "SEGV", "BUS")
+
 
 def run_script(shell: Sequence[str], script: str, path: str) -> list[str]:
     if not script.startswith("#!"):
@@ -26,13 +29,18 @@ def run_script(shell: Sequence[str], script: str, path: str) -> list[str]:
 
 
 def after_prolog(shell: Sequence[str], prolog: str, path: str, proof: str, argv: Sequence[str]) -> list[str]:
-    """Run a prolog, create the file `proof`, and become `argv`, which inherits what the prolog exported."""
+    """Run a prolog, create the file `proof`, and become `argv`, which inherits what the prolog exported.
+
+    A folder at `proof` forbids going on, for a prolog that answers a stop with `exit 0`.
+    """
     step = run_script(shell, prolog, path) if prolog.startswith("#!") else [".", path]
     lines = [
-        f"jobgrid_go_on() {{ trap - EXIT; : >{shlex.quote(proof)}; exec {shlex.join(argv)}; }}",
+        f"jobgrid_proof={shlex.quote(proof)}",
+        'jobgrid_go_on() { trap - EXIT; [ ! -d "$jobgrid_proof" ] || exit 143; : >"$jobgrid_proof" || exit',
+        f"exec {shlex.join(argv)}; }}",
         "trap 'if [ $? = 0 ]; then jobgrid_go_on; fi' EXIT",  # a prolog may end early with `exit 0`
         # A shell that a signal kills also runs its exit trap, possibly with a status of 0.
-        "trap 'exit 129' HUP; trap 'exit 130' INT; trap 'exit 143' TERM",
+        *(f"trap 'exit {128 + signal.Signals[f'SIG{name}']}' {name}" for name in _FATAL_SIGNALS),
         shlex.join(step),
         'jobgrid_status=$?; [ "$jobgrid_status" = 0 ] || exit "$jobgrid_status"',
         "jobgrid_go_on",

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.backends.local.support import fake_engines, local_pool
+from tests.support.servers import lab
+
+
+@pytest.fixture
+def host(tmp_path):
+    with local_pool(tmp_path / "the pool's state") as driver:
+        yield driver
+
+
+@pytest.fixture(scope="session")
+def podman_lab():
+    return lab("podman.sh", "up")
+
+
+@pytest.fixture
+def podman(podman_lab, tmp_path, monkeypatch):
+    fake_engines(tmp_path / "bin", monkeypatch, podman=f'exec "{podman_lab["LAB_PODMAN_BIN"]}/podman" "$@"')
+    with local_pool(tmp_path / "the pool's state", image=podman_lab["LAB_PODMAN_IMAGE"]) as driver:
+        yield driver
+
+
+@pytest.fixture(params=["host", "podman"])
+def driver(request):
+    """Each backend in turn. To add one, name a fixture here that yields its `Driver`."""
+    return request.getfixturevalue(request.param)
