@@ -13,9 +13,20 @@ from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.capacity import Capacity, Limits, Rates
 from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
 from airflow_jobgrid.core.fields import Parser, Value
-from airflow_jobgrid.core.outcome import Outcome
+from airflow_jobgrid.core.outcome import Outcome, Progress
 from airflow_jobgrid.core.spec import JobSpec, SecretRef
-from airflow_jobgrid.core.states import Phase
+
+__all__ = [
+    "Backend",
+    "BackendConfig",
+    "BackendContext",
+    "BackendError",
+    "Launch",
+    "Outcome",
+    "Progress",
+    "Report",
+    "Unstarted",
+]
 
 
 class BackendError(JobGridError):
@@ -78,16 +89,6 @@ class Launch(NamedTuple):
     variables: Mapping[str, str]  # JOBGRID_INDEX, _COUNT, _ATTEMPT, _ITEM and ITEM_*; spec.env overrides them
     secrets: Mapping[SecretRef, str]  # those of spec.secrets that are Airflow connections
     owner: Mapping[str, str]  # dag_id, run_id and task_id, for labels
-
-
-class Progress(NamedTuple):
-    """An attempt that has not ended."""
-
-    phase: Phase
-    handle: str  # the backend's own id for it; it comes back through `observe` once the ledger has it
-    reason: str | None = None  # why it is not running
-    node: str | None = None
-    started_at: float | None = None
 
 
 class Unstarted(Enum):

@@ -24,6 +24,10 @@ class Resources(NamedTuple):
     memory: int = 0
     gpu: int = 0
 
+    @classmethod
+    def total(cls, amounts: Iterable[Resources]) -> Resources:
+        return cls(*map(sum, zip(*amounts, strict=True)))
+
     def plus(self, other: Resources) -> Resources:
         return Resources(
             self.jobs + other.jobs, self.cpu + other.cpu, self.memory + other.memory, self.gpu + other.gpu

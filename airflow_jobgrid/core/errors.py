@@ -14,6 +14,10 @@ class InvalidJobError(JobGridError, ValueError):
     """A description, an item or a setting can never work as written."""
 
 
+class LedgerUnreachableError(JobGridError):
+    """The ledger cannot be opened, perhaps only for now."""
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """Return a sentence that points from a misspelt name to the right one."""
     known = sorted(choices)

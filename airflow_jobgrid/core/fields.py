@@ -39,6 +39,10 @@ def leaves(value: object) -> Iterator[object]:
         yield value
 
 
+def has_pending(value: object) -> bool:
+    return any(map(is_pending, leaves(value)))
+
+
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     """Return a copy of nested collections and values, with `change` applied to each innermost part."""
     if isinstance(value, Value):
@@ -63,7 +67,7 @@ class Value:
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
-            if not any(map(is_pending, leaves(value))):
+            if not has_pending(value):
                 self._parse(name, value)
 
     def __repr__(self) -> str:
@@ -80,6 +84,12 @@ class Value:
             except TypeError as error:
                 raise InvalidJobError(f"{brief(value)} is not a whole {cls.__name__}: {error}.") from None
         raise InvalidJobError(f"{brief(value)} is not a {cls.__name__}. Write {cls.__name__}(...).")
+
+    @classmethod
+    def coerce_all(cls, values: Any) -> list[Self]:
+        if not is_list(values):
+            raise InvalidJobError(f"{brief(values)} is not a list. Write [{cls.__name__}(...), ...].")
+        return [cls.coerce(value) for value in values]
 
     def given(self) -> dict[str, Any]:
         """Return the fields that are set, as they were written."""

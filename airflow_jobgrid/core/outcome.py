@@ -1,4 +1,4 @@
-"""How an attempt ended, and what its result file means."""
+"""What a backend reports of an attempt, and what its result file means."""
 
 from __future__ import annotations
 
@@ -8,9 +8,19 @@ from typing import NamedTuple
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.quantities import format_size
-from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.core.states import Cause, Phase
 
 MAX_RESULT_BYTES = 2**20
+
+
+class Progress(NamedTuple):
+    """An attempt that has not ended."""
+
+    phase: Phase
+    handle: str  # the backend's own id for it; it comes back through `observe` once the ledger has it
+    reason: str | None = None  # why it is not running
+    node: str | None = None
+    started_at: float | None = None
 
 
 class Outcome(NamedTuple):

@@ -1,0 +1,56 @@
+"""The commands for whoever runs the installation."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from argparse import Namespace
+
+from airflow.utils.providers_configuration_loader import providers_configuration_loaded
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.backends.registry import config_class
+from airflow_jobgrid.cli.printing import command, print_rows
+from airflow_jobgrid.controller.loop import Controller
+from airflow_jobgrid.core.capacity import Capacity
+from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.hosting.surroundings import AirflowSurroundings, controller_settings
+from airflow_jobgrid.ledger import listings, migrations, targets
+
+
+@command
+def capacity(arguments: Namespace) -> None:
+    ledger = settings.open_ledger()
+    bounds = Capacity(**{name: getattr(arguments, name) for name in Capacity.parsers}).parsed()
+    if bounds or arguments.clear:
+        kind, _, place = (arguments.target or "").partition("/")
+        if not place:
+            raise JobGridError("Name the target, as in `airflow jobgrid capacity local/default --jobs 8`.")
+        config_class(kind)
+        with ledger.write() as tx:
+            targets.set_ceiling(tx, arguments.target, bounds, replace=arguments.clear)
+    with ledger.read() as tx:
+        rows = [row for row in listings.target_rows(tx) if arguments.target in {None, row["target"]}]
+    print_rows(rows, arguments.output)
+
+
+@command
+@providers_configuration_loaded
+def controller(arguments: Namespace) -> None:
+    ledger = settings.open_ledger(is_test_run=arguments.test_run)
+    if arguments.take_over:
+        with ledger.write() as tx:
+            targets.free_from_host(tx, arguments.take_over)
+    signalled = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: signalled.set())
+    Controller(ledger, AirflowSurroundings(), controller_settings()).run(
+        until=lambda: signalled.is_set() or arguments.parent not in {None, os.getppid()}
+    )
+
+
+@command
+def db(arguments: Namespace) -> None:
+    ledger = settings.open_ledger()
+    print_rows([{"id": ledger.id, "location": ledger.location, "format": migrations.HEAD}], arguments.output)

@@ -1,0 +1,114 @@
+"""The commands and their flags. Every `airflow` command imports this, so it loads nothing else."""
+
+from __future__ import annotations
+
+import argparse
+
+from airflow.cli.cli_config import (
+    ARG_OUTPUT,
+    ARG_VERBOSE,
+    ActionCommand,
+    Arg,
+    GroupCommand,
+    lazy_load_command,
+    positive_int,
+)
+
+from airflow_jobgrid.core.states import JobState
+
+_JOB_ID = Arg(("--job-id",), type=int, help="The id of one job")
+_FILTERS = (
+    Arg(("--dag-id",), help="The id of the DAG"),
+    Arg(("--run-id",), help="The id of the DAG run"),
+    Arg(("--task-id",), help="The id of the task"),
+    Arg(("--map-index",), type=int, help="The index of a mapped task or group"),
+    Arg(("--group",), help="The dotted id of a group, with all that is below it"),
+    Arg(("--submission",), type=int, help="The id in a task's summary XCom"),
+)
+_ONE_JOB = (
+    _JOB_ID,
+    Arg(("--index",), type=int, help="The position of a job in its array"),
+    Arg(("--name",), help="The name of a job in its graph"),
+)
+_HISTORY = Arg(("--history",), action="store_true", help="Include what later tries have replaced")
+_LIMIT = Arg(("--limit",), type=positive_int(allow_zero=False), help="The most rows to show")
+
+
+def _command(name: str, summary: str, *arguments: Arg, function: str | None = None) -> ActionCommand:
+    run = lazy_load_command(f"airflow_jobgrid.cli.{function or f'jobs.{name}'}")
+    return ActionCommand(name=name, help=summary, func=run, args=(*arguments, ARG_VERBOSE))
+
+
+def get_commands() -> list[GroupCommand]:
+    commands = (
+        _command(
+            "jobs",
+            "List jobs",
+            *(*_FILTERS, *_ONE_JOB, _HISTORY, _LIMIT, ARG_OUTPUT),
+            Arg(("--state",), choices=[state.value for state in JobState], help="Only jobs in this state"),
+        ),
+        _command("groups", "List job groups, with their counts rolled up", *_FILTERS, ARG_OUTPUT),
+        _command(
+            "events",
+            "List events, oldest first",
+            *(*_FILTERS, *_ONE_JOB, _HISTORY, _LIMIT, ARG_OUTPUT),
+            Arg(("--after",), type=int, default=0, help="Start after this sequence number"),
+        ),
+        _command(
+            "logs",
+            "Print the output of jobs",
+            Arg(("id",), type=int, nargs="?", help="The id of a job"),
+            *(*_FILTERS, *_ONE_JOB, _HISTORY),
+            Arg(("--attempt",), type=positive_int(allow_zero=False), help="Only this attempt"),
+        ),
+        _command(
+            "cancel",
+            "Cancel jobs or groups",
+            *(*_FILTERS, *_ONE_JOB),
+            Arg(("--reason",), help="Why, for the event log and the tasks' errors"),
+        ),
+        _command(
+            "reprioritize",
+            "Change the priority of unfinished jobs",
+            Arg(("--priority",), type=int, required=True, help="Higher runs sooner"),
+            *(*_FILTERS, *_ONE_JOB),
+        ),
+        _command(
+            "capacity",
+            "Show the targets, or set the ceiling of one",
+            Arg(("target",), nargs="?", help="A target such as local/default"),
+            Arg(("--jobs",), help="The most jobs at once"),
+            Arg(("--cpu",), help="The most cores"),
+            Arg(("--memory",), help="The most memory, such as 64Gi"),
+            Arg(("--gpu",), help="The most GPUs"),
+            Arg(("--clear",), action="store_true", help="Remove the ceiling"),
+            ARG_OUTPUT,
+            function="administration.capacity",
+        ),
+        _command(
+            "controller",
+            "Run a controller",
+            Arg(
+                ("--take-over",),
+                metavar="TARGET",
+                help="Move a local pool to this host, from one that is gone",
+            ),
+            Arg(("--parent",), type=int, help=argparse.SUPPRESS),
+            Arg(("--test-run",), action="store_true", help=argparse.SUPPRESS),
+            function="administration.controller",
+        ),
+        _command(
+            "db",
+            "Create or upgrade the ledger, and show which one it is",
+            Arg(
+                ("action",),
+                nargs="?",
+                choices=["migrate", "check"],
+                default="check",
+                help="Both open the ledger, which migrates it",
+            ),
+            ARG_OUTPUT,
+            function="administration.db",
+        ),
+    )
+    return [GroupCommand(name="jobgrid", help="Inspect and steer batch jobs", subcommands=commands)]

@@ -1,0 +1,93 @@
+"""The commands that list and steer jobs."""
+
+from __future__ import annotations
+
+import dataclasses
+from argparse import Namespace
+from typing import Any
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.cli.printing import command, print_rows
+from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.core.groups import GroupDefinition, GroupKey
+from airflow_jobgrid.core.output import display_lines
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.hooks import JobGridHook
+from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
+from airflow_jobgrid.ledger.groups import open_early
+
+
+def _filters(arguments: Namespace) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(Selection)]
+    return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
+
+
+@command
+def jobs(arguments: Namespace) -> None:
+    rows = JobGridHook().jobs(state=arguments.state, limit=arguments.limit, **_filters(arguments))
+    columns = "id dag_id run_id task_id index name state cause exit_code attempts cost message"
+    print_rows(rows, arguments.output, columns.split())
+
+
+@command
+def groups(arguments: Namespace) -> None:
+    columns = (
+        "dag_id run_id group map_index state complete n_jobs n_succeeded n_failed n_cancelled cost message"
+    )
+    print_rows(JobGridHook().groups(**_filters(arguments)), arguments.output, columns.split())
+
+
+@command
+def events(arguments: Namespace) -> None:
+    rows = JobGridHook().events(after=arguments.after, limit=arguments.limit, **_filters(arguments))
+    print_rows(rows, arguments.output)
+
+
+@command
+def logs(arguments: Namespace) -> None:
+    filters = _filters(arguments) | ({} if arguments.id is None else {"job_id": arguments.id})
+    if Selection(**filters).is_everything:
+        raise JobGridError("Name a job by its id, or by --dag-id, --run-id, --task-id and --index or --name.")
+    hook = JobGridHook()
+    if not (found := hook.jobs(**filters)):
+        raise JobGridError("No job matches. `airflow jobgrid jobs` lists what there is.")
+    for job in found:
+        attempts = {
+            number: text
+            for number, text in hook.logs(job["id"]).items()
+            if arguments.attempt in {None, number}
+        }
+        if arguments.attempt and not attempts and len(found) == 1:
+            raise JobGridError(f"Job {job['id']} has had {job['attempts']} attempts.")
+        for number, text in attempts.items():
+            if len(found) > 1 or len(attempts) > 1:
+                print(f"==> job {job['id']}, attempt {number} <==")
+            for line in display_lines(text.encode(), width=None):
+                print(line)
+
+
+@command
+def cancel(arguments: Namespace) -> None:
+    if arguments.dag_id and arguments.run_id and arguments.group:
+        _open_group_early(arguments.dag_id, arguments.run_id, arguments.group)
+    print(f"Cancelled {JobGridHook().cancel(reason=arguments.reason, **_filters(arguments)):,} jobs")
+
+
+@command
+def reprioritize(arguments: Namespace) -> None:
+    changed = JobGridHook().reprioritize(arguments.priority, **_filters(arguments))
+    print(f"Set the priority of {changed:,} jobs to {arguments.priority}")
+
+
+def _open_group_early(dag_id: str, run_id: str, group: str) -> None:
+    """Let a group be cancelled before any of its tasks has told the ledger that it exists."""
+    done_task = f"{group}.done"
+    run = AirflowSurroundings().run(dag_id, run_id, [done_task])
+    if run and run.stint and not run.is_finished:
+        with settings.open_ledger().write() as tx:
+            for _, map_index in run.tasks:
+                open_early(
+                    tx,
+                    GroupDefinition(GroupKey(dag_id, run_id, group, map_index), None, done_task, []),
+                    run.stint,
+                )

@@ -1,0 +1,21 @@
+"""The attempts on one target that have not ended, as its controller keeps them in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from airflow_jobgrid.core.lifecycle import JobRecord
+from airflow_jobgrid.core.spec import JobSpec
+
+
+@dataclass(slots=True)
+class LiveAttempt:
+    job: JobRecord
+    spec: JobSpec  # before its item is filled in
+    log_copied: int = 0
+    told_to_stop: bool = False
+
+
+def attempt_name(ledger_id: str, job: JobRecord) -> str:
+    """Return the name of a job's latest attempt. It follows from the ledger, so it can be looked up."""
+    return f"jg-{ledger_id}-{job.id}-{job.launches}"

@@ -1,0 +1,147 @@
+"""The controller: a thread for each target whose lease it holds, and one for the sweep."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from urllib.parse import quote
+
+from airflow_jobgrid.backends.base import BackendConfig, BackendContext
+from airflow_jobgrid.backends.registry import config_class, load_config
+from airflow_jobgrid.controller.driver import Driver
+from airflow_jobgrid.controller.surroundings import ControllerSettings, Surroundings
+from airflow_jobgrid.controller.sweep import sweep
+from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.core.output import printable
+from airflow_jobgrid.ledger import targets
+from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.targets import Lease, LeaseLostError
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 10
+_SHUTDOWN_SECONDS = 5
+
+
+class Controller:
+    def __init__(self, ledger: Ledger, surroundings: Surroundings, settings: ControllerSettings) -> None:
+        self._ledger = ledger
+        self._surroundings = surroundings
+        self._settings = settings
+        self._host = socket.gethostname()
+        self._name = f"{self._host}:{os.getpid()}"
+        self._drivers: dict[Lease, threading.Thread] = {}
+        self._stopping = threading.Event()
+        self._next_renewal = 0.0
+
+    def run(self, until: Callable[[], bool]) -> None:
+        """Serve the ledger until told to stop. Jobs go on afterwards, for the next controller to find."""
+        log.info("Controller %s serves ledger %s at %s", self._name, self._ledger.id, self._ledger.location)
+        _start("sweep", self._keep_sweeping)
+        while not until():
+            try:
+                self._tend_leases()
+            except Exception as error:
+                _report("Cannot reach the ledger", error)
+                time.sleep(2)
+            time.sleep(_POLL_SECONDS)
+        # One last look, so that a task which has only just ended leaves no jobs behind.
+        _start("last sweep", self._sweep).join(_SHUTDOWN_SECONDS)
+        self._stopping.set()
+        for thread in self._drivers.values():
+            thread.join(_SHUTDOWN_SECONDS)
+
+    def _tend_leases(self) -> None:
+        seconds = self._settings.lease_seconds
+        self._drivers = {lease: thread for lease, thread in self._drivers.items() if thread.is_alive()}
+        if self._drivers and time.monotonic() >= self._next_renewal:
+            with self._ledger.write() as tx:
+                for lease in self._drivers:
+                    targets.renew(tx, lease, seconds)
+            self._next_renewal = time.monotonic() + seconds / 4
+        with self._ledger.read() as tx:
+            unattended = targets.unattended(tx)
+        ours = {lease.target for lease in self._drivers}
+        for target in unattended:
+            if target.backend and target.name not in ours and target.host in {None, self._host}:
+                self._take(target.name, str(target.backend["backend"]))
+
+    def _take(self, name: str, kind: str) -> None:
+        try:
+            host = self._host if config_class(kind).bound_to_host else None
+        except JobGridError:
+            return  # That backend is not installed here; another controller may have it.
+        with self._ledger.write() as tx:
+            lease = targets.acquire(
+                tx, name, holder=self._name, host=host, seconds=self._settings.lease_seconds
+            )
+        if lease:
+            log.info("Driving %s with lease %d", name, lease.token)
+            self._drivers[lease] = _start(name, lambda: self._keep_driving(lease))
+
+    def _keep_driving(self, lease: Lease) -> None:
+        backoff, is_tidy = 0.25, False
+        while not (is_tidy or self._stopping.is_set()):
+            began = time.monotonic()
+            try:
+                is_tidy = self._drive(lease)
+            except LeaseLostError as error:
+                log.warning("%s", error)
+                return
+            except Exception as error:
+                message = _report(f"Cannot drive {lease.target}", error)
+                with suppress(Exception), self._ledger.write() as tx:  # The ledger may be what failed.
+                    targets.fence(tx, lease)
+                    targets.update(tx, lease.target, error=message)
+                had_recovered = time.monotonic() - began > 2 * _LONGEST_BACKOFF_SECONDS
+                backoff = 0.5 if had_recovered else min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+                self._stopping.wait(backoff)
+        with suppress(Exception), self._ledger.write() as tx:  # If this fails, the lease runs out.
+            targets.give_up(tx, lease, is_tidy=is_tidy)
+
+    def _drive(self, lease: Lease) -> bool:
+        """Drive a target until it has been idle for a while, or we stop. Tell whether it is idle."""
+        folder = self._settings.state_dir / self._ledger.id / quote(lease.target, safe="")
+        context = BackendContext(self._ledger.id, lease.token, folder)
+        with closing(self._config(lease).connect(context)) as backend:
+            driver = Driver(self._ledger, lease, backend, self._surroundings, self._settings)
+            busy_at = time.monotonic()
+            while not self._stopping.is_set() and time.monotonic() < busy_at + self._settings.linger_seconds:
+                driver.tick(_POLL_SECONDS)
+                if not driver.is_idle:
+                    busy_at = time.monotonic()
+            driver.tick(0)
+            return driver.is_idle
+
+    def _config(self, lease: Lease) -> BackendConfig:
+        with self._ledger.read() as tx:
+            return load_config(targets.fence(tx, lease).backend or {})
+
+    def _keep_sweeping(self) -> None:
+        while not self._stopping.wait(self._settings.sweep_seconds):
+            self._sweep()
+
+    def _sweep(self) -> None:
+        try:
+            sweep(self._ledger, self._surroundings, self._settings.retry_grace)
+        except Exception as error:
+            _report("Cannot compare jobs with their tasks, so they go on", error)
+
+
+def _start(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"jobgrid {name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def _report(what: str, error: Exception) -> str:
+    is_expected = isinstance(error, JobGridError)
+    message = printable(str(error) if is_expected else f"{type(error).__name__}: {error}", 500)
+    log.warning("%s: %s", what, message, exc_info=not is_expected)
+    return message

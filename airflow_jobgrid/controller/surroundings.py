@@ -1,0 +1,41 @@
+"""What the controller needs from the Airflow around it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+from airflow_jobgrid.core.groups import Stint
+from airflow_jobgrid.core.ownership import TaskSnapshot
+
+
+class RunSnapshot(NamedTuple):
+    is_finished: bool
+    stint: Stint | None  # None while it is queued
+    tasks: Mapping[tuple[str, int], TaskSnapshot]  # by task id and map index
+
+
+class Surroundings(Protocol):
+    """Each method raises if it cannot find out. None means that the thing certainly does not exist."""
+
+    def run(self, dag_id: str, run_id: str, task_ids: Collection[str]) -> RunSnapshot | None: ...
+
+    def connection(self, conn_id: str) -> Mapping[str, str] | None:
+        """Return the fields of a connection that are set, with its extras among them."""
+
+    def create_file(self, url: str) -> AbstractContextManager[IO[bytes]]:
+        """Open a file in object storage for writing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControllerSettings:
+    state_dir: Path
+    max_log_size: int = 2**20
+    log_url: str | None = None
+    retry_grace: float = 900
+    lease_seconds: float = 10
+    sweep_seconds: float = 2
+    linger_seconds: float = 60  # how long a target with no work stays connected

@@ -1,0 +1,123 @@
+"""Comparing the ledger with Airflow's tasks: stop what nobody waits for, and close groups left open.
+
+The ledger is read before Airflow. So what Airflow shows is never older than the submission it is held
+against, and a task that has just submitted again cannot lose its new jobs.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from airflow_jobgrid.controller.surroundings import RunSnapshot, Surroundings
+from airflow_jobgrid.core import ownership
+from airflow_jobgrid.core.groups import Ending, Group, Verdict
+from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.ledger import groups, rows
+from airflow_jobgrid.ledger import ownership as recorded
+from airflow_jobgrid.ledger.database import Ledger, Transaction
+
+Correction = Callable[[Transaction], object]
+
+
+@dataclass
+class _Run:
+    submissions: list[Submission] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+
+    @property
+    def task_ids(self) -> set[str]:
+        task_ids = {submission.task.task_id for submission in self.submissions}
+        for group in self.groups:
+            task_ids.update([group.definition.done_task, *group.definition.member_tasks])
+        return task_ids
+
+
+def sweep(ledger: Ledger, surroundings: Surroundings, retry_grace: float) -> None:
+    with ledger.read() as tx:
+        submissions, open_groups, now = recorded.watched_submissions(tx), recorded.open_groups(tx), tx.now
+    # Deadlines come first, because they hold even when Airflow cannot be asked.
+    _correct(
+        ledger, [partial(recorded.time_out, submission_id=s.id) for s in submissions if s.is_overdue(now)]
+    )
+
+    runs: dict[tuple[str, str], _Run] = defaultdict(_Run)
+    for submission in submissions:
+        if submission.task.dag_id:
+            runs[submission.task.dag_id, submission.task.run_id].submissions.append(submission)
+    for group in open_groups:
+        runs[group.definition.key.dag_id, group.definition.key.run_id].groups.append(group)
+    for (dag_id, run_id), run in runs.items():
+        snapshot = surroundings.run(dag_id, run_id, run.task_ids)
+        _correct(ledger, list(_corrections(run, snapshot, now, retry_grace)))
+
+
+def _correct(ledger: Ledger, corrections: list[Correction]) -> None:
+    if corrections:
+        with ledger.write() as tx:
+            for correct in corrections:
+                correct(tx)
+
+
+def _corrections(run: _Run, snapshot: RunSnapshot | None, now: float, grace: float) -> Iterator[Correction]:
+    tasks = snapshot.tasks if snapshot else {}
+    cleared: list[Submission] = []
+    for submission in run.submissions:
+        task = tasks.get((submission.task.task_id, submission.task.map_index))
+        if reason := ownership.why_retired(submission, task):
+            cleared.append(submission)
+            yield partial(recorded.retire, submission_id=submission.id, reason=reason)
+        elif task:
+            yield from _corrections_while_current(submission, task, now, grace)
+    for group in reversed(run.groups):
+        if correction := _correction_of_group(group, snapshot, cleared):
+            yield partial(_unless_changed, group=group, correction=correction)
+
+
+def _corrections_while_current(
+    submission: Submission, task: ownership.TaskSnapshot, now: float, grace: float
+) -> Iterator[Correction]:
+    reason = ownership.why_abandoned(submission, task, now, grace)
+    if reason and not submission.is_complete:
+        yield partial(recorded.abandon, submission_id=submission.id, reason=reason)
+    learned = {
+        "confirmed": True,
+        "task_succeeded": submission.task_succeeded or task.state == "success",
+        "last_try": submission.last_try or task.state == "failed",
+    }
+    if news := {name: value for name, value in learned.items() if value != getattr(submission, name)}:
+        yield partial(recorded.learn, submission_id=submission.id, facts=news)
+
+
+def _correction_of_group(
+    group: Group, snapshot: RunSnapshot | None, cleared: list[Submission]
+) -> Correction | None:
+    if snapshot is None:
+        return partial(
+            groups.record, group_id=group.id, verdict=Verdict(Ending.CANCELLED, "its run was deleted")
+        )
+    if snapshot.stint is None:
+        return None
+    definition = group.definition
+    cleared_tasks = {(submission.task.task_id, submission.task.map_index): None for submission in cleared}
+    member_was_cleared = bool(definition.members_among(cleared_tasks))
+    if snapshot.stint > group.stint or member_was_cleared:
+        return partial(
+            groups.catch_up, group=group, stint=snapshot.stint, member_was_cleared=member_was_cleared
+        )
+
+    states = {key: task.state for key, task in snapshot.tasks.items()}
+    done = states.get((definition.done_task, definition.key.map_index), "removed")
+    if (
+        snapshot.is_finished
+        or {done, *definition.members_among(states).values()} <= ownership.FINISHED_TASK_STATES
+    ):
+        return partial(groups.close_once_drained, group_id=group.id, states=states)
+    return None
+
+
+def _unless_changed(tx: Transaction, group: Group, correction: Correction) -> None:
+    if rows.lineage(tx, group.id)[0] == group:
+        correction(tx)

@@ -1,0 +1,164 @@
+"""How a job group ends, from the states of its tasks and what the ledger knows of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from airflow_jobgrid.core.states import GroupState
+from airflow_jobgrid.core.submissions import Stop, Submission, TaskKey
+
+TaskStates = Mapping[tuple[str, int], str | None]
+"""Airflow's state by task id and map index."""
+
+
+class GroupKey(NamedTuple):
+    dag_id: str
+    run_id: str
+    name: str  # Airflow's dotted group id
+    map_index: int = -1
+
+
+class Stint(NamedTuple):
+    """Where a DAG run is in its life. It grows with each clear, and when the run is made anew."""
+
+    run_started_at: float
+    run_clears: int
+
+
+class GroupDefinition(NamedTuple):
+    """A group as its DAG declares it."""
+
+    key: GroupKey
+    cancel_after_n_failures: int | None
+    done_task: str
+    member_tasks: Sequence[str]  # at any depth, the `done` tasks of nested groups too
+
+    def members_among(self, states: TaskStates) -> TaskStates:
+        members, own_index = set(self.member_tasks), self.key.map_index
+        return {
+            (task_id, index): state
+            for (task_id, index), state in states.items()
+            if task_id in members and own_index in {-1, index}
+        }
+
+
+class Ending(StrEnum):
+    """How a member or a group ended. A group takes the first of these that any member has."""
+
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    UPSTREAM_FAILED = "upstream_failed"
+    SUCCEEDED = "succeeded"
+    SKIPPED = "skipped"
+
+    @property
+    def state(self) -> GroupState:
+        return GroupState.FAILED if self is Ending.UPSTREAM_FAILED else GroupState(self.value)
+
+
+class Verdict(NamedTuple):
+    ending: Ending
+    reason: str | None = None
+    at: float | None = None  # of a failure, so that the first can be named
+
+
+@dataclass(frozen=True)
+class Group:
+    id: int
+    parent_id: int | None
+    definition: GroupDefinition
+    stint: Stint
+    cancel_reason: str | None
+    cancelled_in: Stint | None
+    verdict: Verdict | None
+
+    def is_reopened_by(self, stint: Stint, *, member_was_cleared: bool) -> bool:
+        """Tell whether a member that starts now begins the group's work anew, and lifts its cancellation."""
+        if self.verdict or stint.run_started_at > self.stint.run_started_at:
+            return True
+        # A member that was cleared before the cancellation has no say in it.
+        return member_was_cleared and self.cancelled_in is not None and stint > self.cancelled_in
+
+    def state_so_far(self, submissions: Sequence[Submission], *, is_cancelled: bool) -> GroupState:
+        """Return the state of a group that has no verdict yet, from its current submissions."""
+        limit = self.definition.cancel_after_n_failures
+        if any(s.failures_for_group > s.policy.allowed_failures for s in submissions) or (
+            limit and sum(s.failures_for_group for s in submissions) >= limit
+        ):
+            return GroupState.FAILED
+        if is_cancelled or any(submission.state is GroupState.CANCELLED for submission in submissions):
+            return GroupState.CANCELLED
+        return GroupState.RUNNING
+
+
+class Member(NamedTuple):
+    """A task instance in a group."""
+
+    task_id: str
+    map_index: int
+    state: str | None  # in Airflow
+    submission: Submission | None = None
+    first_failure: Verdict | None = None  # among its jobs
+    nested: Verdict | None = None  # if it is the `done` task of a nested group
+
+    @property
+    def label(self) -> str:
+        return TaskKey(task_id=self.task_id, map_index=self.map_index).label
+
+    @property
+    def is_marked_successful(self) -> bool:
+        waited = self.submission and self.submission.policy.wait and self.submission.state
+        return self.state == "success" and waited in {GroupState.FAILED, GroupState.CANCELLED}
+
+
+def decide(members: Sequence[Member], *, failure_limit: int | None, cancel_reason: str | None) -> Verdict:
+    """Return a group's verdict. `cancel_reason` is set if it or one of its ancestors was cancelled."""
+    verdicts = [_verdict_of(member) for member in members if member.state != "removed"]
+    counted = [member for member in members if member.submission and not member.is_marked_successful]
+    failures = sum(member.submission.counts.failed for member in counted if member.submission)
+    if failure_limit and failures >= failure_limit:
+        verdicts += [member.first_failure for member in counted if member.first_failure]
+    if cancel_reason:
+        verdicts.insert(0, Verdict(Ending.CANCELLED, cancel_reason))
+    return _first_match(verdicts)
+
+
+def _first_match(verdicts: Iterable[Verdict]) -> Verdict:
+    order = list(Ending)
+    return min(
+        verdicts,
+        key=lambda verdict: (order.index(verdict.ending), verdict.at is None, verdict.at),
+        default=Verdict(Ending.SUCCEEDED),
+    )
+
+
+def _verdict_of(member: Member) -> Verdict:
+    submission = member.submission
+    if member.state == "success":
+        if submission and not submission.policy.wait:
+            return _verdict_of_jobs(member, submission) or Verdict(Ending.SUCCEEDED)
+        return Verdict(Ending.SUCCEEDED)
+    if member.nested and member.nested.ending is not Ending.SUCCEEDED:
+        return member.nested
+    if member.state == "upstream_failed":
+        return Verdict(Ending.UPSTREAM_FAILED, f"{member.label} never ran, because a task before it failed")
+    # Jobs that were stopped because their task failed do not make that failure a cancellation.
+    failed_first = member.state == "failed" and submission and submission.stop is Stop.ABANDONED
+    if submission and not failed_first and (verdict := _verdict_of_jobs(member, submission)):
+        return verdict
+    if member.state == "failed":
+        return Verdict(Ending.FAILED, f"task {member.label} failed")
+    if member.state == "skipped":
+        return Verdict(Ending.SKIPPED, "every member was skipped")
+    return Verdict(Ending.CANCELLED, f"the run ended before {member.label} did")
+
+
+def _verdict_of_jobs(member: Member, submission: Submission) -> Verdict | None:
+    if submission.state is GroupState.FAILED:
+        return member.first_failure or Verdict(Ending.FAILED, f"{member.label}: {submission.cancel_reason}")
+    if submission.state is GroupState.SUCCEEDED:
+        return None
+    return Verdict(Ending.CANCELLED, f"{member.label} was cancelled: {submission.cancel_reason}")

@@ -1,0 +1,239 @@
+"""The life of one job: how each event changes its record. An event that does not apply changes nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from airflow_jobgrid.core import events
+from airflow_jobgrid.core.capacity import Resources
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.events import EventKind
+from airflow_jobgrid.core.outcome import Outcome, Progress, read_result
+from airflow_jobgrid.core.quantities import format_duration, format_size
+from airflow_jobgrid.core.retry import Budget
+from airflow_jobgrid.core.spec import JobSpec
+from airflow_jobgrid.core.states import FINISHED, LIVE, WAITING, Cause, JobState, Phase
+
+_FINAL_EVENTS = {
+    JobState.SUCCEEDED: EventKind.JOB_SUCCEEDED,
+    JobState.FAILED: EventKind.JOB_FAILED,
+    JobState.CANCELLED: EventKind.JOB_CANCELLED,
+}
+
+
+@dataclass(slots=True)
+class JobRecord:
+    """A job and its latest attempt."""
+
+    id: int
+    submission_id: int
+    position: int
+    name: str | None
+    description: str  # its digest
+    item: str | None  # JSON
+    cpu: int  # with memory and gpu: for all replicas together
+    memory: int
+    gpu: int
+    state: JobState
+    always_run: bool = False
+    has_children: bool = False
+    unfinished_parents: int = 0
+    not_before: float | None = None
+
+    launches: int = 0  # also counts those that were withdrawn, so that no name is used twice
+    attempts: int = 0
+    failures: int = 0
+    interruptions: int = 0
+    raised_memory: int | None = None  # per replica
+    cost: float | None = None
+
+    handle: str | None = None
+    node: str | None = None
+    launched_at: float | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    due_at: float | None = None  # when the attempt must have started or, once it has, ended
+    stop_cause: Cause | None = None
+    cause: Cause | None = None
+    exit_code: int | None = None
+    message: str | None = None  # why it waits, is being stopped, or ended
+
+    @property
+    def request(self) -> Resources:
+        return Resources(1, self.cpu, self.memory, self.gpu)
+
+
+class EndedAttempt(NamedTuple):
+    outcome: Outcome
+    held: Resources
+    result: str | None  # JSON
+
+
+class Change(NamedTuple):
+    """What an event did: a line for the event log, and the attempt that ended, if one did."""
+
+    kind: EventKind | None
+    ended: EndedAttempt | None = None
+
+
+def apply(job: JobRecord, event: events.Event, spec: JobSpec, now: float) -> Change | None:
+    """Change `job` as `event` demands. Return None if it is a duplicate, late, or for another attempt."""
+    if isinstance(event, events.Cancelled):
+        return _cancel(job, event.reason, now)
+    if isinstance(event, events.Launched):
+        is_next = job.state is JobState.QUEUED and event.launch == job.launches + 1
+        return _launch(job, now) if is_next else None
+    if job.state not in LIVE or event.launch != job.launches:
+        return None
+    match event:
+        case events.Ended():
+            return _end(job, event.outcome, spec, now)
+        case events.Progressed():
+            return _progress(job, event.progress, spec, now)
+        case events.Withdrawn():
+            return _withdraw(job, now)
+        case events.Overdue():
+            return None if job.stop_cause else _stop(job, event.cause, event.message)
+
+
+def parent_finished(job: JobRecord, parent: JobRecord, now: float) -> Change | None:
+    """Call this once for each child, when `apply` finishes its parent."""
+    if job.state is not JobState.BLOCKED:
+        return None
+    job.unfinished_parents -= 1
+    if parent.state is not JobState.SUCCEEDED and not job.always_run:
+        return _cancel(job, f"its parent {parent.name!r} did not succeed", now)
+    if job.unfinished_parents:
+        return Change(None)
+    job.state = JobState.QUEUED
+    return Change(EventKind.JOB_UNBLOCKED)
+
+
+def overdue(job: JobRecord, spec: JobSpec) -> events.Overdue:
+    """Return the event for an attempt whose `due_at` has passed."""
+    if job.state is JobState.RUNNING:
+        message = f"it ran past its timeout of {format_duration(spec.timeout or 0)}"
+        return events.Overdue(job.id, job.launches, Cause.TIMEOUT, message)
+    message = f"it did not start within its start_timeout of {format_duration(spec.start_timeout or 0)}"
+    reason = f": {job.message}" if job.message else ""
+    return events.Overdue(job.id, job.launches, Cause.STUCK_STARTING, message + reason)
+
+
+def _launch(job: JobRecord, now: float) -> Change:
+    job.state = JobState.STARTING
+    job.launches += 1
+    job.attempts += 1
+    job.launched_at = now
+    job.not_before = job.handle = job.node = job.started_at = job.finished_at = None
+    job.cause = job.exit_code = job.message = None
+    return Change(EventKind.JOB_LAUNCHED)
+
+
+def _progress(job: JobRecord, progress: Progress, spec: JobSpec, now: float) -> Change | None:
+    if job.state is JobState.RUNNING:
+        return None
+    job.handle = progress.handle
+    job.node = progress.node or job.node
+    kind = None
+    if progress.phase is Phase.RUNNING:
+        kind = EventKind.JOB_STARTED
+        job.state = JobState.RUNNING
+        job.started_at = progress.started_at or now
+    if job.stop_cause:
+        return Change(kind)
+    if progress.reason and progress.reason != job.message:
+        kind = kind or EventKind.JOB_WAITING
+    job.message = progress.reason
+    if job.started_at is not None:
+        job.due_at = spec.timeout and job.started_at + spec.timeout
+    elif progress.phase is Phase.STARTING:
+        job.due_at = job.due_at or (spec.start_timeout and now + spec.start_timeout)
+    else:
+        job.due_at = None
+    return Change(kind)
+
+
+def _withdraw(job: JobRecord, now: float) -> Change | None:
+    if job.state is JobState.RUNNING:
+        return None
+    job.attempts -= 1
+    if job.stop_cause is Cause.CANCELLED:
+        job.cause = Cause.CANCELLED
+        return Change(_finish(job, JobState.CANCELLED, now))
+    job.state = JobState.QUEUED
+    job.due_at = job.stop_cause = job.message = None
+    return Change(EventKind.JOB_REQUEUED)
+
+
+def _cancel(job: JobRecord, reason: str, now: float) -> Change | None:
+    if job.state in FINISHED or job.stop_cause is Cause.CANCELLED:
+        return None
+    if job.state in WAITING:
+        job.cause, job.exit_code, job.message = Cause.CANCELLED, None, reason
+        return Change(_finish(job, JobState.CANCELLED, now))
+    return _stop(job, Cause.CANCELLED, reason)
+
+
+def _stop(job: JobRecord, cause: Cause, message: str) -> Change:
+    job.stop_cause, job.message, job.due_at = cause, message, None
+    return Change(EventKind.JOB_STOPPING)
+
+
+def _end(job: JobRecord, reported: Outcome, spec: JobSpec, now: float) -> Change:
+    outcome, result = _interpret(job, reported)
+    attempt = EndedAttempt(outcome, job.request, result)
+    job.cause, job.exit_code, job.message = outcome.cause, outcome.exit_code, outcome.message
+    job.node, job.started_at = outcome.node, outcome.started_at
+    if outcome.cause is None:
+        return Change(_finish(job, JobState.SUCCEEDED, outcome.ended_at), attempt)
+    budget = spec.retry.budget_for(
+        outcome.cause,
+        retryable=outcome.retryable,
+        failures=job.failures,
+        interruptions=job.interruptions,
+        memory=job.memory // spec.replicas,
+    )
+    if outcome.cause is Cause.CANCELLED or (budget and job.stop_cause is Cause.CANCELLED):
+        job.cause = Cause.CANCELLED
+        return Change(_finish(job, JobState.CANCELLED, outcome.ended_at), attempt)
+    if budget is None:
+        return Change(_finish(job, JobState.FAILED, outcome.ended_at), attempt)
+    _requeue(job, budget, spec, now)
+    return Change(EventKind.JOB_REQUEUED, attempt)
+
+
+def _interpret(job: JobRecord, outcome: Outcome) -> tuple[Outcome, str | None]:
+    """Add what the backend cannot know: why it was told to stop, and whether the result is good."""
+    cause, message, result = outcome.cause, outcome.message, None
+    if cause is Cause.CANCELLED and job.stop_cause:
+        cause, message = job.stop_cause, job.message
+    elif cause is Cause.CANCELLED:
+        cause, message = Cause.EXTERNALLY_DELETED, message or "something other than jobgrid stopped it"
+    elif cause is None:
+        try:
+            result = read_result(outcome.result)
+        except InvalidJobError as error:
+            cause, message = Cause.BAD_RESULT, str(error)
+    started_at, node = outcome.started_at or job.started_at, outcome.node or job.node
+    return outcome._replace(cause=cause, message=message, started_at=started_at, node=node), result
+
+
+def _requeue(job: JobRecord, budget: Budget, spec: JobSpec, now: float) -> None:
+    job.state = JobState.QUEUED
+    job.due_at = job.stop_cause = None
+    if budget is Budget.INTERRUPTIONS:
+        job.interruptions += 1
+    elif budget is Budget.FAILURES:
+        job.failures += 1
+        job.not_before = now + spec.retry.delay if spec.retry.delay else None
+    else:
+        job.raised_memory = spec.retry.more_memory(job.memory // spec.replicas)
+        job.memory = job.raised_memory * spec.replicas
+        job.message = f"it ran out of memory and will get {format_size(job.raised_memory)}"
+
+
+def _finish(job: JobRecord, state: JobState, at: float) -> EventKind:
+    job.state, job.finished_at = state, at
+    job.due_at = job.stop_cause = job.not_before = None
+    return _FINAL_EVENTS[state]

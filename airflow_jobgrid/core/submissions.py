@@ -1,0 +1,181 @@
+"""A submission is all the jobs that one try of one task asks for. This decides how it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import Any, NamedTuple
+
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.plan import Shape
+from airflow_jobgrid.core.states import GroupState
+
+
+class TaskKey(NamedTuple):
+    """A task instance. All texts are empty for jobs that were submitted outside Airflow's tasks."""
+
+    dag_id: str = ""
+    run_id: str = ""
+    task_id: str = ""
+    map_index: int = -1
+
+    @property
+    def label(self) -> str:
+        return self.task_id if self.map_index < 0 else f"{self.task_id}[{self.map_index}]"
+
+
+class Try(NamedTuple):
+    """One try of a task instance."""
+
+    token: str  # lives and dies with the DAG run, whose id may be used again
+    instance_id: str
+    try_number: int
+    max_tries: int  # the same across automatic retries; a clear raises it
+
+
+class Counts(NamedTuple):
+    """How many jobs are in each `JobState`, in its order."""
+
+    blocked: int = 0
+    queued: int = 0
+    starting: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    @property
+    def unfinished(self) -> int:
+        return self.blocked + self.queued + self.starting + self.running
+
+    @property
+    def state(self) -> GroupState:
+        """The state of a group that is nothing but these jobs. A failure shows before the rest finish."""
+        if self.failed or self.cancelled:
+            return GroupState.FAILED if self.failed else GroupState.CANCELLED
+        return GroupState.RUNNING if self.unfinished else GroupState.SUCCEEDED
+
+    def as_row(self) -> dict[str, int]:
+        return {"n_jobs": self.total, **{f"n_{state}": count for state, count in self._asdict().items()}}
+
+    def plus(self, other: Counts) -> Counts:
+        return Counts(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Stop(StrEnum):
+    """Why a whole submission was stopped."""
+
+    CANCELLED = "cancelled"  # by a person, or with its group
+    FAILURE_LIMIT = "failure_limit"  # its own cancel_after_n_failures
+    TIMEOUT = "timeout"  # the task's execution_timeout
+    ABANDONED = "abandoned"  # its task no longer waits
+
+    @property
+    def spares_always_run(self) -> bool:
+        """Clean-up jobs still run, as long as there is a task to wait for them."""
+        return self in {Stop.CANCELLED, Stop.FAILURE_LIMIT}
+
+
+class Standing(StrEnum):
+    CURRENT = "current"
+    RETIRED = "retired"  # its task was cleared or deleted
+    SUPERSEDED = "superseded"  # its task has submitted again
+
+
+class Succession(Enum):
+    """How a task's try relates to its previous submission."""
+
+    SAME_TRY = auto()
+    RETRY = auto()
+    CLEAR = auto()
+    NEW_RUN = auto()
+
+
+class Policy(NamedTuple):
+    cancel_after_n_failures: int | None = None
+    allowed_failures: int = 0
+    wait: bool = True
+    deadline: float | None = None
+
+    @classmethod
+    def checked(cls, cancel_after_n_failures: object, allowed_failures: object = 0) -> Policy:
+        limit = cancel_after_n_failures
+        return cls(
+            None if limit is None else _count("cancel_after_n_failures", limit, least=1),
+            _count("allowed_failures", allowed_failures, least=0),
+        )
+
+
+def _count(name: str, value: object, *, least: int) -> int:
+    try:
+        return fields.whole_number(least)(value)
+    except InvalidJobError as error:
+        raise InvalidJobError(f"{name}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: int
+    task: TaskKey
+    slot: str  # empty for an operator; tells apart what one task submits through the hook
+    owner: Try
+    policy: Policy
+    shape: Shape
+    target: str
+    backend: Mapping[str, Any]
+    group_id: int | None
+    standing: Standing
+    state: GroupState
+    counts: Counts
+    kept: int
+    stop: Stop | None
+    cancel_reason: str | None  # also set when only some of its jobs were cancelled
+    last_try: bool  # whether no Airflow retry will redo its failures
+    confirmed: bool  # whether it is known to be current since its run's latest clear
+    task_succeeded: bool
+    cost: float | None
+    revision: int  # grows with every change to its jobs or their logs
+    submitted_at: float
+    completed_at: float | None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.state is not GroupState.RUNNING
+
+    @property
+    def has_reached_failure_limit(self) -> bool:
+        limit = self.policy.cancel_after_n_failures
+        return limit is not None and self.counts.failed >= limit
+
+    @property
+    def failures_for_group(self) -> int:
+        """The failures that count toward a group's limit: those that no retry will redo."""
+        stand = self.last_try or self.state is GroupState.SUCCEEDED
+        return self.counts.failed if stand and self.standing is Standing.CURRENT else 0
+
+    def is_overdue(self, now: float) -> bool:
+        return not self.is_complete and self.policy.deadline is not None and now >= self.policy.deadline
+
+    def verdict(self) -> GroupState:
+        if self.counts.unfinished:
+            return GroupState.RUNNING
+        if self.counts.failed > self.policy.allowed_failures or self.has_reached_failure_limit:
+            return GroupState.FAILED
+        # A job cancelled for a tolerated failure of its parent cancels nothing more.
+        if self.cancel_reason is None or (self.counts.total and not self.counts.cancelled):
+            return GroupState.SUCCEEDED
+        return GroupState.FAILED if self.stop is Stop.TIMEOUT else GroupState.CANCELLED
+
+    def succession(self, later: Try) -> Succession:
+        if later.token != self.owner.token or later.try_number < self.owner.try_number:
+            return Succession.NEW_RUN
+        if later.try_number == self.owner.try_number:
+            return Succession.SAME_TRY if later.instance_id == self.owner.instance_id else Succession.NEW_RUN
+        is_retry = later.max_tries == self.owner.max_tries and self.standing is Standing.CURRENT
+        return Succession.RETRY if is_retry else Succession.CLEAR

@@ -1,0 +1,83 @@
+"""The work of a group's `done` task."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from airflow_jobgrid.core.groups import Ending, TaskStates
+from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.exceptions import JobCancelledError
+from airflow_jobgrid.execution.task import RunningTask
+from airflow_jobgrid.ledger import groups, rows
+from airflow_jobgrid.ledger.database import pages
+
+_CONFIRMATION_SECONDS = 30
+_TASKS_PER_REQUEST = 50
+
+
+class Closing:
+    def __init__(self, task: RunningTask) -> None:
+        self._task = task
+        self._definition = task.groups[-1]
+        with task.ledger.write() as tx:
+            self._group_id = groups.enter(tx, task.groups, task.stint) or 0
+
+    def unfinished(self) -> Submission | None:
+        """Return jobs that a member submitted with `wait=False`, and that the verdict must wait for."""
+        detached = (s for s in self._confirmed_submissions() if not s.policy.wait and not s.slot)
+        return next((submission for submission in detached if not submission.is_complete), None)
+
+    def conclude(self, *, skip_if_cancelled: bool) -> None:
+        """Record the verdict, and raise what ends the task in the same way."""
+        states = self._member_states()
+        with self._task.ledger.write() as tx:
+            ending, reason, _ = groups.close(tx, self._group_id, states)
+        message = f"Group {self._definition.key.name} {ending.state}: {reason}"
+        # Airflow judges a run by its last tasks, so skipping this one must not hide a failed member.
+        hides_failure = not {"failed", "upstream_failed"}.isdisjoint(states.values())
+        if ending is Ending.SKIPPED or (
+            ending is Ending.CANCELLED and skip_if_cancelled and not hides_failure
+        ):
+            raise AirflowSkipException(message)
+        if ending is Ending.CANCELLED:
+            raise JobCancelledError(message)
+        if ending is not Ending.SUCCEEDED:
+            raise AirflowFailException(message)
+
+    def _confirmed_submissions(self) -> list[Submission]:
+        """After a clear, give the controller a moment to find out which submissions still count."""
+        deadline = time.monotonic() + _CONFIRMATION_SECONDS
+        while True:
+            with self._task.ledger.read() as tx:
+                below = rows.submissions_below(tx, self._group_id)
+            if all(submission.confirmed for submission in below) or time.monotonic() > deadline:
+                return below
+            self._task.ensure_controller()
+            time.sleep(0.25)
+
+    def _member_states(self) -> TaskStates:
+        dag: Any = self._task.context["task"].dag
+        members = self._definition.member_tasks
+        mapped = {task_id for task_id in members if dag.get_task(task_id).get_needs_expansion()}
+        states: dict[tuple[str, int], str | None] = {}
+        for page in pages((task_id for task_id in members if task_id not in mapped), _TASKS_PER_REQUEST):
+            states |= {(task_id, -1): state for task_id, state in self._ask_airflow(page).items()}
+        # Airflow appends a map index to the id, which is unambiguous only for one task at a time.
+        for task_id in mapped:
+            for key, state in self._ask_airflow([task_id]).items():
+                states[task_id, int(key.removeprefix(task_id).removeprefix("_") or -1)] = state
+        return self._definition.members_among(states)
+
+    def _ask_airflow(self, task_ids: Collection[str]) -> dict[str, str | None]:
+        dag_id, run_id, _, map_index = self._definition.key
+        found = self._task.instance.get_task_states(
+            dag_id=dag_id,
+            run_ids=[run_id],
+            task_ids=list(task_ids),
+            map_index=None if map_index < 0 else map_index,
+        )
+        return dict(found.get(run_id, {}))

@@ -1,0 +1,173 @@
+"""What a waiting task's log says. The worker and the triggerer both get their lines from here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from airflow_jobgrid.core.output import display_lines
+from airflow_jobgrid.core.plan import Shape
+from airflow_jobgrid.core.quantities import format_duration
+from airflow_jobgrid.core.states import JobState
+from airflow_jobgrid.core.submissions import Counts, Submission
+from airflow_jobgrid.ledger import attempts, failures, logs, rows, targets, waiting
+from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.schema import submissions
+
+_FAILURES_SHOWN = 5
+_MOST_LINES_AT_ONCE = 2000
+_PROGRESS_SECONDS = 10
+_UNFINISHED_LINE_SECONDS = 5
+_UNSERVED_SECONDS = 15  # a controller gets this long to start, or to take over
+_REPEAT_REASON_SECONDS = 600
+
+
+class Status(NamedTuple):
+    submission: Submission
+    target: targets.Target
+    now: float
+
+
+def read_statuses(tx: Transaction, submission_ids: Collection[int]) -> dict[int, Status]:
+    by_name = {target.name: target for target in targets.every(tx)}
+    found = rows.find_submissions(tx, submissions.c.id.in_(submission_ids))
+    return {submission.id: Status(submission, by_name[submission.target], tx.now) for submission in found}
+
+
+@dataclass
+class Place:
+    """How far the log has got, which a task hands to its trigger."""
+
+    attempt: int = 0
+    offset: int = 0
+    failures_shown: list[int] = field(default_factory=list)
+
+
+class Follower:
+    def __init__(self, submission_id: int, place: dict[str, Any] | None = None) -> None:
+        self.submission_id = submission_id
+        self._place = Place(**(place or {}))
+        self._seen: object = None
+        self._look_again_at: float | None = None
+        self._served_at: float | None = None
+        self._reasons_said: dict[str, float] = {}
+        self._progress_said: tuple[Counts, float] | None = None
+        self._output_said_at = 0.0
+
+    @property
+    def place(self) -> dict[str, Any]:
+        return asdict(self._place)
+
+    def may_have_news(self, status: Status) -> bool:
+        """Tell, without a query, whether `news` is worth calling."""
+        is_due = self._look_again_at is not None and status.now >= self._look_again_at
+        return is_due or self._mark(status) != self._seen
+
+    def news(self, tx: Transaction, status: Status) -> list[str]:
+        self._seen, self._look_again_at = self._mark(status), None
+        if status.submission.shape is Shape.SINGLE:
+            return [*self._output(tx, status), *self._reasons(tx, status)]
+        return [
+            *self._new_failures(tx, status.submission),
+            *self._progress(status),
+            *self._reasons(tx, status),
+        ]
+
+    def say_once(self, reasons: list[str], now: float) -> list[str]:
+        """Return those reasons that the log has not shown lately."""
+        said = {reason: at for reason, at in self._reasons_said.items() if at > now - _REPEAT_REASON_SECONDS}
+        self._reasons_said = dict.fromkeys(reasons, now) | said
+        return [reason for reason in reasons if reason not in said]
+
+    def _mark(self, status: Status) -> object:
+        submission, target, _ = status
+        return submission.revision, submission.state, target.waiting, self._trouble(status)
+
+    def _trouble(self, status: Status) -> str | None:
+        is_served = status.target.lease_expires_at > status.now
+        if is_served or self._served_at is None:
+            self._served_at = status.now
+        if is_served or status.now >= self._served_at + _UNSERVED_SECONDS:
+            return waiting.target_trouble(status.target, status.now)
+        return None
+
+    def _reasons(self, tx: Transaction, status: Status) -> Iterator[str]:
+        submission, target, now = status
+        if submission.is_complete:
+            return
+        reasons = [trouble] if (trouble := self._trouble(status)) else waiting.reasons(tx, submission, target)
+        if submission.stop:
+            reasons.append(f"stopping: {submission.cancel_reason}")
+        yield from self.say_once(reasons, now)
+
+    def _progress(self, status: Status) -> Iterator[str]:
+        submission, _, now = status
+        said, said_at = self._progress_said or (None, 0.0)
+        if submission.counts == said:
+            return
+        if not submission.is_complete and now < said_at + _PROGRESS_SECONDS:
+            self._look_again_at = said_at + _PROGRESS_SECONDS
+            return
+        self._progress_said = submission.counts, now
+        yield progress_line(submission, now)
+
+    def _new_failures(self, tx: Transaction, submission: Submission) -> Iterator[str]:
+        shown = self._place.failures_shown
+        if len(shown) >= min(submission.counts.failed, _FAILURES_SHOWN):
+            return
+        for failure in failures.first(tx, submission, _FAILURES_SHOWN):
+            if failure.job_id not in shown and len(shown) < _FAILURES_SHOWN:
+                shown.append(failure.job_id)
+                yield failures.with_end_of_log(tx, failure)
+
+    def _output(self, tx: Transaction, status: Status) -> Iterator[str]:
+        place = self._place
+        job_id, ended = attempts.of_only_job(tx, status.submission)
+        if not place.attempt:
+            place.attempt = 1 + sum(a.ended_at < status.submission.submitted_at for a in ended.values())
+        while True:
+            end = ended.get(place.attempt)
+            yield from self._new_lines(tx, job_id, status.now, is_whole=end is not None)
+            if end is None:
+                return
+            how = (
+                f"ended with {failures.describe_end(end.cause, end.exit_code, end.message)}"
+                if end.cause
+                else "succeeded"
+            )
+            yield f"Attempt {place.attempt} {how}"
+            place.attempt, place.offset = place.attempt + 1, 0
+
+    def _new_lines(self, tx: Transaction, job_id: int, now: float, *, is_whole: bool) -> list[str]:
+        place = self._place
+        chunks = logs.read(tx, job_id, place.attempt, place.offset)
+        if not chunks:
+            return []
+        output = logs.join(chunks, place.offset)
+        unfinished = len(output) - output.rfind(b"\n") - 1
+        if is_whole or now >= (self._output_said_at or now) + _UNFINISHED_LINE_SECONDS:
+            unfinished = 0
+        if unfinished < len(output) or not self._output_said_at:
+            self._output_said_at = now
+        if unfinished:
+            self._look_again_at = self._output_said_at + _UNFINISHED_LINE_SECONDS
+        place.offset = chunks[-1].end - unfinished
+        lines = display_lines(output[: len(output) - unfinished])
+        if (left_out := len(lines) - _MOST_LINES_AT_ONCE) > 0:
+            note = f"[jobgrid: {left_out:,} lines are not shown; see `airflow jobgrid logs {job_id}`]"
+            lines[_MOST_LINES_AT_ONCE // 2 : -_MOST_LINES_AT_ONCE // 2] = [note]
+        return lines
+
+
+def progress_line(submission: Submission, now: float) -> str:
+    counts = submission.counts
+    finished = counts.total - counts.unfinished
+    parts = [
+        f"{count:,} {state}" for state, count in reversed(list(zip(JobState, counts, strict=True))) if count
+    ]
+    line = f"{finished:,} of {counts.total:,} jobs done" + (f": {', '.join(parts)}" if parts else "")
+    if counts.unfinished and finished > submission.kept and not submission.stop:
+        pace = (now - submission.submitted_at) / (finished - submission.kept)
+        line += f"; about {format_duration(max(1, round(pace * counts.unfinished)))} left"
+    return line

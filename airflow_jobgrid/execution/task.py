@@ -1,0 +1,71 @@
+"""The running task instance, in the ledger's terms."""
+
+from __future__ import annotations
+
+import uuid
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.core.groups import GroupDefinition, Stint
+from airflow_jobgrid.core.submissions import TaskKey, Try
+from airflow_jobgrid.hosting import embedded
+from airflow_jobgrid.ledger.database import Ledger
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_TOKEN_KEY = "jobgrid_token"
+
+
+class RunningTask:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.instance: Any = context["ti"]
+        self._run: Any = context["dag_run"]
+        map_index = -1 if self.instance.map_index is None else self.instance.map_index
+        self.key = TaskKey(self.instance.dag_id, self.instance.run_id, self.instance.task_id, map_index)
+
+    @property
+    def is_test_run(self) -> bool:
+        return bool(self._run.triggering_user_name == "dag_test")
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return settings.open_ledger(is_test_run=self.is_test_run)
+
+    @property
+    def stint(self) -> Stint:
+        return Stint((self._run.start_date or self._run.run_after).timestamp(), self._run.clear_number or 0)
+
+    @property
+    def deadline(self) -> float | None:
+        timeout = self.context["task"].execution_timeout
+        return (self.instance.start_date + timeout).timestamp() if timeout else None
+
+    @cached_property
+    def current_try(self) -> Try:
+        store = self.context["task_state_store"]
+        if (token := store.get(_TOKEN_KEY)) is None:
+            token = uuid.uuid4().hex
+            store.set(_TOKEN_KEY, token, retention=NEVER_EXPIRE)
+        instance = self.instance
+        return Try(str(token), str(instance.id), instance.try_number, instance.max_tries)
+
+    @property
+    def groups(self) -> list[GroupDefinition]:
+        """The job groups around the task, outermost first."""
+        chain = []
+        group: Any = self.context["task"].task_group
+        while group is not None:
+            if hasattr(group, "definition_for"):
+                chain.append(group.definition_for(self.key))
+            group = group.parent_group
+        return chain[::-1]
+
+    def ensure_controller(self) -> None:
+        """Start a controller if there is no triggerer to have one."""
+        if self.is_test_run:
+            embedded.keep_controller_running("--test-run")

@@ -1,0 +1,174 @@
+"""Jobs from Python. The ledger is imported inside methods, so that parsing a DAG does not load it."""
+
+from __future__ import annotations
+
+import getpass
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseHook, get_current_context
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.backends.base import BackendConfig
+from airflow_jobgrid.core import plan
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.job import parse_priority
+from airflow_jobgrid.core.quantities import parse_duration
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.core.states import JobState
+from airflow_jobgrid.core.submissions import Policy
+from airflow_jobgrid.templating import Job, refuse_masked
+
+if TYPE_CHECKING:
+    from airflow_jobgrid.execution.task import RunningTask
+    from airflow_jobgrid.ledger.database import Ledger
+
+# A retry makes the same calls in the same order, which is how each finds its predecessor.
+_calls_by_try: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+
+class JobGridHook(BaseHook):
+    """Submit, read, cancel and reprioritise jobs.
+
+    The `filters` of its methods are `dag_id`, `run_id`, `task_id`, `map_index`, `group`, `submission`,
+    `job_id`, `index` and `name`; `history=True` includes what later tries have replaced.
+
+    :param backend: Where `submit` runs jobs, as for the operators.
+    """
+
+    conn_name_attr = "backend"
+    default_conn_name = "jobgrid_default"
+    conn_type = "jobgrid"
+    hook_name = "Jobgrid backend"
+
+    def __init__(self, backend: BackendConfig | str | None = None) -> None:
+        super().__init__()
+        self.backend = backend
+
+    def submit(
+        self,
+        job: Job | None = None,
+        *,
+        items: Sequence[Any] | int | None = None,
+        jobs: Sequence[Job] | None = None,
+        cancel_after_n_failures: int | None = None,
+        allowed_failures: int = 0,
+    ) -> int:
+        """Submit a job, an array (`job` and `items`) or a graph (`jobs`), and return the submission's id.
+
+        Inside a task, the jobs belong to it as with `wait=False`: they stop if it fails or is cleared,
+        and its retry adopts them.
+        """
+        from airflow_jobgrid.execution import submitting
+
+        if (job is None) == (jobs is None) or (job is None and items is not None):
+            raise InvalidJobError("Give job=, with items= for an array, or else jobs= for a graph.")
+
+        def make_plan(check: plan.Check) -> plan.Plan:
+            if jobs is not None:
+                return plan.plan_graph(Job.coerce_all(jobs), check)
+            if items is not None:
+                return plan.plan_array(Job.coerce(job), items, check)
+            return plan.plan_single(Job.coerce(job), check)
+
+        refuse_masked("The submission", [job, items, jobs])
+        policy = Policy.checked(cancel_after_n_failures, allowed_failures)._replace(wait=False)
+        slot = f"hook-{next(_calls_by_try[str(self._task.instance.id)])}" if self._task else ""
+        return submitting.submit(make_plan, self.backend, policy, self._task, slot=slot).id
+
+    def wait(self, submission: int, timeout: Any = None) -> dict[str, Any]:
+        """Block until all jobs have finished, and return the summary, whatever its state."""
+        from airflow_jobgrid.execution.following import Follower
+        from airflow_jobgrid.execution.waiting import wait_here
+
+        deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
+        if not wait_here(self._ledger, Follower(submission), self.log, lambda: time.monotonic() >= deadline):
+            raise TimeoutError(f"Submission {submission} is still running after {timeout}. Its jobs go on.")
+        return self.summary(submission)
+
+    def summary(self, submission: int) -> dict[str, Any]:
+        """Return what a job task pushes as its `summary` XCom."""
+        from airflow_jobgrid.ledger import results, rows
+
+        with self._ledger.read() as tx:
+            return results.summary(tx, rows.get_submission(tx, submission))
+
+    def results(self, submission: int, *, offset: int = 0, limit: int | None = None) -> Any:
+        """Return a job's result, or a page of an array's as a list, or of a graph's by name."""
+        from airflow_jobgrid.ledger import results, rows
+
+        with self._ledger.read() as tx:
+            return results.read(tx, rows.get_submission(tx, submission), offset, limit)
+
+    def jobs(
+        self, *, state: str | None = None, limit: int | None = None, **filters: Any
+    ) -> list[dict[str, Any]]:
+        from airflow_jobgrid.ledger import listings
+
+        with self._ledger.read() as tx:
+            return list(
+                listings.job_rows(tx, Selection(**filters), JobState(state) if state else None, limit)
+            )
+
+    def groups(self, **filters: Any) -> list[dict[str, Any]]:
+        from airflow_jobgrid.ledger import listings
+
+        with self._ledger.read() as tx:
+            return list(listings.group_rows(tx, Selection(**filters)))
+
+    def events(self, *, after: int = 0, limit: int | None = None, **filters: Any) -> list[dict[str, Any]]:
+        """Return events in order. Pass the last one's `sequence` as `after` to read on."""
+        from airflow_jobgrid.ledger import listings
+
+        with self._ledger.read() as tx:
+            return list(listings.event_rows(tx, Selection(**filters), after, limit))
+
+    def logs(self, job_id: int) -> dict[int, str]:
+        """Return the output of each of a job's attempts, by number, as far as the ledger keeps it."""
+        from airflow_jobgrid.ledger import logs
+
+        with self._ledger.read() as tx:
+            return {
+                number: output.decode(errors="replace") for number, output in logs.of_job(tx, job_id).items()
+            }
+
+    def cancel(self, *, reason: str | None = None, **filters: Any) -> int:
+        """Cancel jobs, and the groups that the filters cover whole. Return how many jobs that stopped."""
+        from airflow_jobgrid.ledger import steering
+
+        with self._ledger.write() as tx:
+            return steering.cancel(tx, Selection(**filters), self._actor, reason)
+
+    def reprioritize(self, priority: int, **filters: Any) -> int:
+        """Give unfinished jobs a new priority, and return how many. Higher runs sooner."""
+        from airflow_jobgrid.ledger import steering
+
+        with self._ledger.write() as tx:
+            return steering.reprioritize(tx, Selection(**filters), parse_priority(priority), self._actor)
+
+    @cached_property
+    def _task(self) -> RunningTask | None:
+        from airflow_jobgrid.execution.task import RunningTask
+
+        try:
+            return RunningTask(get_current_context())
+        except RuntimeError:
+            return None
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self._task.ledger if self._task else settings.open_ledger()
+
+    @property
+    def _actor(self) -> str:
+        if self._task:
+            return f"task {self._task.key.label}"
+        try:
+            return f"user {getpass.getuser()}"
+        except (KeyError, OSError):  # Containers often run under a user id that has no name.
+            return "a user"

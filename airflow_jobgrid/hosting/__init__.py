@@ -1,0 +1,1 @@
+"""Running the controller inside an Airflow installation."""

@@ -1,0 +1,86 @@
+"""The controller's view of Airflow, through Airflow's own database and secrets backends."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import IO
+
+import sqlalchemy as sa
+from airflow.models import Connection, DagRun, TaskInstance
+from airflow.sdk import ObjectStoragePath
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.utils.session import create_session
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.controller.surroundings import ControllerSettings, RunSnapshot
+from airflow_jobgrid.core.groups import Stint
+from airflow_jobgrid.core.ownership import TaskSnapshot
+from airflow_jobgrid.core.quantities import parse_duration, parse_size
+
+
+def controller_settings() -> ControllerSettings:
+    return ControllerSettings(
+        state_dir=settings.state_dir(),
+        max_log_size=settings.parsed("max_log_size", parse_size),
+        log_url=settings.text("log_url"),
+        retry_grace=settings.parsed("retry_grace", parse_duration),
+    )
+
+
+class AirflowSurroundings:
+    def run(self, dag_id: str, run_id: str, task_ids: Collection[str]) -> RunSnapshot | None:
+        task = TaskInstance
+        # One statement, so that a clear shows in the run and in its tasks, or in neither.
+        query = (
+            sa.select(DagRun.state.label("run_state"), DagRun.start_date, DagRun.clear_number)
+            .add_columns(
+                task.task_id, task.map_index, task.state, task.try_number, task.max_tries, task.end_date
+            )
+            .select_from(DagRun)
+            .outerjoin(task, (task.dag_id == dag_id) & (task.run_id == run_id) & task.task_id.in_(task_ids))
+            .where(DagRun.dag_id == dag_id, DagRun.run_id == run_id)
+        )
+        with create_session() as session:
+            found = session.execute(query).all()
+        if not found:
+            return None
+        run = found[0]
+        tasks = {
+            (row.task_id, row.map_index): TaskSnapshot(
+                row.state, row.try_number, row.max_tries, row.end_date and row.end_date.timestamp()
+            )
+            for row in found
+            if row.task_id is not None
+        }
+        stint = run.start_date and Stint(run.start_date.timestamp(), run.clear_number)
+        return RunSnapshot(run.run_state in {"success", "failed"}, stint, tasks)
+
+    def connection(self, conn_id: str) -> Mapping[str, str] | None:
+        try:
+            connection = Connection.get_connection_from_secrets(conn_id)
+        except AirflowNotFoundException:
+            # Airflow says the same when its database is down. Asking directly raises in that case.
+            with create_session() as session:
+                if session.scalar(sa.select(Connection.id).where(Connection.conn_id == conn_id)) is None:
+                    return None
+            connection = Connection.get_connection_from_secrets(conn_id)
+        own = {
+            name: getattr(connection, name)
+            for name in ("host", "port", "login", "password", "schema", "extra")
+        }
+        found = {**connection.extra_dejson, **{name: value for name, value in own.items() if value}}
+        found |= {"conn_type": connection.conn_type, "uri": connection.get_uri()}
+        return {
+            name: value if isinstance(value, str) else json.dumps(value)
+            for name, value in found.items()
+            if value is not None
+        }
+
+    def create_file(self, url: str) -> AbstractContextManager[IO[bytes]]:
+        path = ObjectStoragePath(url)
+        if path.protocol in {"", "file", "local"}:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        file: AbstractContextManager[IO[bytes]] = path.open("wb")
+        return file

@@ -1,0 +1,111 @@
+"""Opening a ledger, and its transactions.
+
+Writers take turns, on PostgreSQL as on SQLite. So a write sees all earlier ones, no two can deadlock, and
+the event log's sequence numbers become visible in order.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
+from airflow_jobgrid.core.events import EventKind
+from airflow_jobgrid.core.spec import JobSpec
+from airflow_jobgrid.ledger import engines, migrations, schema
+from airflow_jobgrid.ledger.descriptions import SpecCache
+
+T = TypeVar("T")
+
+PAGE = 5000
+
+
+def pages(values: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while page := list(islice(remaining, size)):
+        yield page
+
+
+class Transaction:
+    def __init__(self, connection: sa.Connection, now: float, specs: SpecCache) -> None:
+        self._specs = specs
+        self.connection = connection
+        self.execute = connection.execute
+        self.now = now
+
+    def spec(self, digest: str) -> JobSpec:
+        return self._specs.get(self.connection, digest)
+
+    def insert(self, table: sa.Table, rows: Iterable[Mapping[str, Any]]) -> None:
+        for page in pages(rows):
+            self.execute(table.insert(), page)
+
+    def update_by_id(self, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Set the same columns in many rows, each named by the key `row_id`."""
+        if rows:
+            self.execute(table.update().where(table.c.id == sa.bindparam("row_id")), rows)
+
+    def log_event(self, kind: EventKind, message: str | None = None, **about: int) -> None:
+        self.execute(schema.events.insert(), {"at": self.now, "kind": kind, "message": message, **about})
+
+
+class Ledger:
+    """An open ledger, created or migrated if need be. Threads may share it."""
+
+    def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
+        self._specs = SpecCache()
+        self._engine = engines.create(url)
+        self.location = self._engine.url.set(query={}).render_as_string(hide_password=True)
+        self.is_sqlite = self._engine.dialect.name == "sqlite"
+        try:
+            if self.is_sqlite:
+                Path(str(self._engine.url.database)).parent.mkdir(parents=True, exist_ok=True)
+            self.id = self._prepare()
+        except (sa.exc.DBAPIError, OSError) as error:
+            cause = str(getattr(error, "orig", error)).strip()
+            raise LedgerUnreachableError(
+                f"Cannot open the ledger at {self.location}: {cause}. Check [jobgrid] ledger_url."
+            ) from None
+
+    @contextmanager
+    def read(self) -> Iterator[Transaction]:
+        """Yield a consistent view, which holds up no writer."""
+        with self._engine.connect() as connection, connection.begin():
+            engines.begin_reading(connection)
+            yield Transaction(connection, self.clock(), self._specs)
+
+    @contextmanager
+    def write(self) -> Iterator[Transaction]:
+        with self._engine.connect() as connection, connection.begin():
+            engines.begin_writing(connection)
+            yield Transaction(connection, self.clock(), self._specs)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def require_identity(self, expected: str, opened_by: str) -> None:
+        if expected != self.id:
+            raise JobGridError(
+                f"The jobs are in ledger {expected}, but {opened_by} opened ledger {self.id} at "
+                f"{self.location}. Give all of Airflow's components the same [jobgrid] ledger_url; "
+                "on several hosts it must name a PostgreSQL database."
+            )
+
+    def _prepare(self) -> str:
+        with self.read() as tx:
+            if migrations.is_current(tx.connection):
+                return str(tx.execute(sa.select(schema.identity.c.id)).scalar_one())
+        with self.write() as tx:
+            migrations.upgrade(tx.connection)
+            if (found := tx.execute(sa.select(schema.identity.c.id)).scalar()) is None:
+                found = uuid.uuid4().hex[:10]
+                tx.insert(schema.identity, [{"id": found}])
+            return str(found)

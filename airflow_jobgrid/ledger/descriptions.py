@@ -1,0 +1,32 @@
+"""Job descriptions. Each is stored once, under the digest of its content."""
+
+from __future__ import annotations
+
+import json
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.spec import JobSpec
+from airflow_jobgrid.ledger.schema import descriptions
+
+_MOST_CACHED_BYTES = 48 * 2**20
+_BYTES_PER_SPEC = 4096
+_CONTENT = sa.select(descriptions.c.content).where(descriptions.c.digest == sa.bindparam("digest"))
+
+
+class SpecCache:
+    """A description never changes, so it is read once while memory allows."""
+
+    def __init__(self) -> None:
+        self._specs: dict[str, JobSpec] = {}
+        self._size = 0
+
+    def get(self, connection: sa.Connection, digest: str) -> JobSpec:
+        if spec := self._specs.get(digest):
+            return spec
+        content: str = connection.execute(_CONTENT, {"digest": digest}).scalar_one()
+        if self._size > _MOST_CACHED_BYTES:
+            self._specs, self._size = {}, 0
+        self._size += _BYTES_PER_SPEC + len(content)
+        self._specs[digest] = spec = JobSpec.from_description(json.loads(content))
+        return spec

@@ -1,0 +1,80 @@
+"""All that differs between SQLite and PostgreSQL."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from importlib.util import find_spec
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.errors import JobGridError
+
+_LOCK_WAIT_SECONDS = 120
+# The server ends the session of a writer that stalls for this long, which frees the lock for the others.
+_STALLED_WRITER_SECONDS = 30
+_LOCK_CLASS = 0x6A6F6267
+
+_BEGIN_WRITING_ON_POSTGRESQL = (
+    f"SELECT set_config('idle_in_transaction_session_timeout', '{_STALLED_WRITER_SECONDS}s', true),"
+    f" set_config('lock_timeout', '{_LOCK_WAIT_SECONDS}s', true),"
+    f" pg_advisory_xact_lock({_LOCK_CLASS}, coalesce(hashtext(current_schema()), 0))"
+)
+
+
+def create(address: str) -> sa.Engine:
+    try:
+        url = sa.make_url(address)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("unreadable")  # The address may hold a password, so it is never repeated.
+    if url.get_backend_name() == "sqlite" and url.database not in {None, "", ":memory:"}:
+        engine = sa.create_engine(url, connect_args={"timeout": _LOCK_WAIT_SECONDS}, hide_parameters=True)
+        sa.event.listen(engine, "connect", _configure_sqlite)
+        return engine
+    if url.get_backend_name() in {"postgresql", "postgres"}:
+        return _create_for_postgresql(url)
+    raise JobGridError(
+        "[jobgrid] ledger_url is not a SQLite file or a PostgreSQL database. "
+        "Write it like sqlite:////data/ledger.db or postgresql://user:password@host/database."
+    )
+
+
+def begin_reading(connection: sa.Connection) -> None:
+    is_sqlite = connection.dialect.name == "sqlite"
+    connection.exec_driver_sql("BEGIN" if is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+
+
+def begin_writing(connection: sa.Connection) -> None:
+    is_sqlite = connection.dialect.name == "sqlite"
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if is_sqlite else _BEGIN_WRITING_ON_POSTGRESQL)
+
+
+def _create_for_postgresql(url: sa.URL) -> sa.Engine:
+    if "+" not in url.drivername:
+        driver = next((name for name in ("psycopg", "psycopg2") if find_spec(name)), "psycopg")
+        url = url.set(drivername=f"postgresql+{driver}")
+    url = url.update_query_dict({"connect_timeout": "10"} | dict(url.query))
+    try:
+        return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
+    except ImportError:
+        raise JobGridError(
+            "A PostgreSQL ledger needs a driver. Install airflow-jobgrid with its postgres extra."
+        ) from None
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    connection.isolation_level = None  # We say BEGIN ourselves.
+    # An attempt must be on disk before it is launched, or a power cut could run it twice.
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA journal_size_limit = 67108864")
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            # When two processes create the file together, SQLite refuses one of them without waiting.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+        else:
+            return

@@ -1,0 +1,125 @@
+"""Opening, reopening and closing job groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from airflow_jobgrid.core.events import EventKind
+from airflow_jobgrid.core.groups import (
+    Ending,
+    Group,
+    GroupDefinition,
+    GroupKey,
+    Member,
+    Stint,
+    TaskStates,
+    Verdict,
+    decide,
+)
+from airflow_jobgrid.core.states import GroupState
+from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.ledger import failures, rows
+from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.schema import groups, submissions
+
+
+def enter(
+    tx: Transaction, chain: Sequence[GroupDefinition], stint: Stint, *, member_was_cleared: bool = False
+) -> int | None:
+    """Record that a task starts inside groups, given outermost first. Return the id of the innermost."""
+    parent_id = None
+    for definition in chain:
+        declared = {
+            "parent_id": parent_id,
+            "cancel_after_n_failures": definition.cancel_after_n_failures,
+            "done_task": definition.done_task,
+            "member_tasks": list(definition.member_tasks),
+        }
+        if known := _find(tx, definition.key):
+            rows.update_group(tx, known[0].id, **declared)
+            catch_up(tx, known[0], stint, member_was_cleared=member_was_cleared)
+            parent_id = known[0].id
+        else:
+            insert = groups.insert().values(
+                **definition.key._asdict(), **declared, stint=list(stint), opened_at=tx.now
+            )
+            parent_id = tx.execute(insert.returning(groups.c.id)).scalar_one()
+    return parent_id
+
+
+def open_early(tx: Transaction, outline: GroupDefinition, stint: Stint) -> None:
+    """Open a group that no task has entered yet. The first one that does completes its definition."""
+    if not _find(tx, outline.key):
+        enter(tx, [outline], stint)
+
+
+def catch_up(tx: Transaction, group: Group, stint: Stint, *, member_was_cleared: bool) -> None:
+    """Bring a group up to date with the clears in its run."""
+    reopens = group.is_reopened_by(stint, member_was_cleared=member_was_cleared)
+    if reopens:
+        lifted = dict.fromkeys(
+            ("cancel_reason", "cancelled_in", "ending", "reason", "failed_at", "closed_at")
+        )
+        rows.update_group(tx, group.id, opened_at=tx.now, **lifted)
+        tx.log_event(EventKind.GROUP_REOPENED, group_id=group.id)
+    if reopens or stint > group.stint:
+        rows.update_group(tx, group.id, stint=list(stint))
+        # Any member may have been cleared. The controller's next look at Airflow tells which.
+        is_below = submissions.c.group_id.in_(rows.subtree(groups.c.id == group.id))
+        has_ended = submissions.c.state != GroupState.RUNNING
+        tx.execute(submissions.update().where(is_below, has_ended).values(confirmed=False))
+
+
+def cancel_reason(lineage: Sequence[Group]) -> str | None:
+    return next((group.cancel_reason for group in lineage if group.cancel_reason), None)
+
+
+def close(tx: Transaction, group_id: int, states: TaskStates) -> Verdict:
+    """Decide a group's verdict and record it. `states` may hold other tasks of the run too."""
+    lineage = rows.lineage(tx, group_id)
+    group = lineage[0]
+    verdict = decide(
+        _members(tx, group, states),
+        failure_limit=group.definition.cancel_after_n_failures,
+        cancel_reason=cancel_reason(lineage),
+    )
+    record(tx, group_id, verdict)
+    return verdict
+
+
+def close_once_drained(tx: Transaction, group_id: int, states: TaskStates) -> None:
+    """Close a group whose `done` task will not, unless jobs that no task waits for are yet to end."""
+    if all(submission.is_complete for submission in rows.submissions_below(tx, group_id)):
+        close(tx, group_id, states)
+
+
+def record(tx: Transaction, group_id: int, verdict: Verdict) -> None:
+    rows.update_group(
+        tx, group_id, ending=verdict.ending, reason=verdict.reason, failed_at=verdict.at, closed_at=tx.now
+    )
+    tx.log_event(EventKind.GROUP_CLOSED, ": ".join(filter(None, verdict[:2])), group_id=group_id)
+
+
+def _find(tx: Transaction, key: GroupKey) -> list[Group]:
+    return rows.find_groups(tx, *(groups.c[name] == value for name, value in key._asdict().items()))
+
+
+def _members(tx: Transaction, group: Group, states: TaskStates) -> list[Member]:
+    submitted = {
+        (submission.task.task_id, submission.task.map_index): submission
+        for submission in rows.submissions_below(tx, group.id)
+        if not submission.slot
+    }
+    nested = {
+        (inner.definition.done_task, inner.definition.key.map_index): inner.verdict
+        for inner in rows.find_groups(tx, groups.c.id.in_(rows.subtree(groups.c.parent_id == group.id)))
+    }
+    return [
+        Member(*key, state, submitted.get(key), _first_failure(tx, submitted.get(key)), nested.get(key))
+        for key, state in group.definition.members_among(states).items()
+    ]
+
+
+def _first_failure(tx: Transaction, submission: Submission | None) -> Verdict | None:
+    failure = failures.earliest(tx, [submission]) if submission else None
+    return failure and Verdict(Ending.FAILED, failure.text, failure.at)

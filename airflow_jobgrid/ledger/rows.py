@@ -1,0 +1,122 @@
+"""Rows as the values of `core`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.core.groups import Ending, Group, GroupDefinition, GroupKey, Stint, Verdict
+from airflow_jobgrid.core.lifecycle import JobRecord
+from airflow_jobgrid.core.plan import Shape
+from airflow_jobgrid.core.states import Cause, GroupState, JobState
+from airflow_jobgrid.core.submissions import Counts, Policy, Standing, Stop, Submission, TaskKey, Try
+from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.schema import groups, jobs, submissions
+
+AnyRow = Any  # SQLAlchemy 2.0 and 2.1 disagree on how to spell a row's type.
+Condition = sa.ColumnElement[bool] | sa.TextClause
+
+JOB_FIELDS = [field.name for field in dataclasses.fields(JobRecord)]
+SELECT_JOBS = sa.select(*(jobs.c[name] for name in JOB_FIELDS))
+COUNT_COLUMNS = [f"n_{state}" for state in JobState]
+
+
+def as_job(row: AnyRow) -> JobRecord:
+    job = JobRecord(*row)
+    job.state = JobState(job.state)
+    job.stop_cause = job.stop_cause and Cause(job.stop_cause)
+    job.cause = job.cause and Cause(job.cause)
+    return job
+
+
+def find_submissions(tx: Transaction, *conditions: Condition) -> list[Submission]:
+    found = tx.execute(sa.select(submissions).where(*conditions).order_by(submissions.c.id))
+    return [_as_submission(row) for row in found]
+
+
+def get_submission(tx: Transaction, submission_id: int) -> Submission:
+    for submission in find_submissions(tx, submissions.c.id == submission_id):
+        return submission
+    raise JobGridError(f"The ledger has no submission {submission_id}. A task's `summary` XCom holds its id.")
+
+
+def same_task(task: TaskKey, slot: str) -> list[Condition]:
+    return [submissions.c[name] == value for name, value in (*task._asdict().items(), ("slot", slot))]
+
+
+def update_submission(tx: Transaction, submission_id: int, **values: Any) -> None:
+    tx.execute(submissions.update().where(submissions.c.id == submission_id).values(values))
+
+
+def find_groups(tx: Transaction, *conditions: Condition) -> list[Group]:
+    """Return groups in the order in which they were first opened."""
+    return [_as_group(row) for row in tx.execute(sa.select(groups).where(*conditions).order_by(groups.c.id))]
+
+
+def lineage(tx: Transaction, group_id: int | None) -> list[Group]:
+    """Return a group and its ancestors, innermost first."""
+    found = []
+    while group_id is not None:
+        found += find_groups(tx, groups.c.id == group_id)
+        group_id = found[-1].parent_id
+    return found
+
+
+def subtree(*roots: Condition) -> sa.Select[Any]:
+    """Select the ids of some groups and of all below them."""
+    tree = sa.select(groups.c.id).where(*roots).cte(recursive=True, nesting=True)
+    tree = tree.union(sa.select(groups.c.id).join(tree, groups.c.parent_id == tree.c.id))
+    return sa.select(tree.c.id)
+
+
+def submissions_below(tx: Transaction, group_id: int) -> list[Submission]:
+    """Return the current submissions of a group and of all below it."""
+    is_below = submissions.c.group_id.in_(subtree(groups.c.id == group_id))
+    return find_submissions(tx, is_below, submissions.c.standing == Standing.CURRENT)
+
+
+def update_group(tx: Transaction, group_id: int, **values: Any) -> None:
+    tx.execute(groups.update().where(groups.c.id == group_id).values(values))
+
+
+def _as_submission(row: AnyRow) -> Submission:
+    return Submission(
+        id=row.id,
+        task=TaskKey(row.dag_id, row.run_id, row.task_id, row.map_index),
+        slot=row.slot,
+        owner=Try(row.token, row.instance_id, row.try_number, row.max_tries),
+        policy=Policy(row.cancel_after_n_failures, row.allowed_failures, row.wait, row.deadline),
+        shape=Shape(row.shape),
+        target=row.target,
+        backend=row.backend,
+        group_id=row.group_id,
+        standing=Standing(row.standing),
+        state=GroupState(row.state),
+        counts=Counts(*(getattr(row, column) for column in COUNT_COLUMNS)),
+        kept=row.kept,
+        stop=row.stop and Stop(row.stop),
+        cancel_reason=row.cancel_reason,
+        last_try=row.last_try,
+        confirmed=row.confirmed,
+        task_succeeded=row.task_succeeded,
+        cost=row.cost,
+        revision=row.revision,
+        submitted_at=row.submitted_at,
+        completed_at=row.completed_at,
+    )
+
+
+def _as_group(row: AnyRow) -> Group:
+    key = GroupKey(row.dag_id, row.run_id, row.name, row.map_index)
+    return Group(
+        id=row.id,
+        parent_id=row.parent_id,
+        definition=GroupDefinition(key, row.cancel_after_n_failures, row.done_task, row.member_tasks),
+        stint=Stint(*row.stint),
+        cancel_reason=row.cancel_reason,
+        cancelled_in=row.cancelled_in and Stint(*row.cancelled_in),
+        verdict=row.ending and Verdict(Ending(row.ending), row.reason, row.failed_at),
+    )

@@ -1,0 +1,226 @@
+"""The ledger's tables. Times are Unix seconds. Any change here needs a migration."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.states import JobState
+
+# The prefix lets the ledger share a database, even a schema, with Airflow.
+VERSION_TABLE = "jobgrid_version"
+
+metadata = sa.MetaData()
+
+Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _required(name: str, kind: Any, default: str | None = None) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=default)
+
+
+def _partial_index(name: str, *columns: Any, where: sa.TextClause) -> sa.Index:
+    return sa.Index(name, *columns, sqlite_where=where, postgresql_where=where)
+
+
+# SQLite uses a partial index only for a query that repeats its condition, with the same literals.
+IS_READY = sa.text("state = 'queued' AND not_before IS NULL")
+IS_HELD = sa.text("not_before IS NOT NULL")
+IS_LIVE = sa.text("(state = 'starting' OR state = 'running')")
+HAS_FAILED = sa.text("state = 'failed'")
+
+identity = sa.Table(
+    "jobgrid_identity",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+)
+
+targets = sa.Table(
+    "jobgrid_target",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("backend", sa.JSON(none_as_null=True)),  # of the latest submission; None before the first
+    sa.Column("ceiling", sa.JSON(none_as_null=True)),
+    sa.Column("limits", sa.JSON(none_as_null=True)),  # in force when it was last driven
+    _required("revision", sa.BigInteger, "0"),  # grows when anyone but its controller changes its jobs
+    sa.Column("host", sa.Text),
+    sa.Column("holder", sa.Text),
+    _required("lease_token", sa.BigInteger, "0"),
+    _required("lease_expires_at", sa.Double, "0"),
+    sa.Column("waiting", sa.Text),
+    sa.Column("error", sa.Text),
+)
+
+groups = sa.Table(
+    "jobgrid_group",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("parent_id", Id),
+    _required("dag_id", sa.Text),
+    _required("run_id", sa.Text),
+    _required("name", sa.Text),
+    _required("map_index", sa.Integer),
+    sa.Column("cancel_after_n_failures", sa.Integer),
+    _required("done_task", sa.Text),
+    _required("member_tasks", sa.JSON),
+    _required("stint", sa.JSON),
+    sa.Column("cancel_reason", sa.Text),
+    sa.Column("cancelled_in", sa.JSON(none_as_null=True)),
+    sa.Column("ending", sa.Text),
+    sa.Column("reason", sa.Text),
+    sa.Column("failed_at", sa.Double),
+    _required("opened_at", sa.Double),
+    sa.Column("closed_at", sa.Double),
+    sa.Index("jobgrid_group_key", "dag_id", "run_id", "name", "map_index", unique=True),
+    sa.Index("jobgrid_group_parent", "parent_id"),
+    sa.Index("jobgrid_group_ending", "ending"),
+    sqlite_autoincrement=True,
+)
+
+submissions = sa.Table(
+    "jobgrid_submission",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    _required("dag_id", sa.Text),
+    _required("run_id", sa.Text),
+    _required("task_id", sa.Text),
+    _required("map_index", sa.Integer),
+    _required("slot", sa.Text),
+    _required("token", sa.Text),
+    _required("instance_id", sa.Text),
+    _required("try_number", sa.Integer),
+    _required("max_tries", sa.Integer),
+    sa.Column("cancel_after_n_failures", sa.Integer),
+    _required("allowed_failures", sa.Integer),
+    _required("wait", sa.Boolean),
+    sa.Column("deadline", sa.Double),
+    _required("shape", sa.Text),
+    _required("target", sa.Text),
+    _required("backend", sa.JSON),
+    sa.Column("group_id", Id),
+    _required("standing", sa.Text),
+    _required("state", sa.Text),
+    *(_required(f"n_{state}", sa.Integer, "0") for state in JobState),
+    _required("kept", sa.Integer, "0"),
+    sa.Column("stop", sa.Text),
+    sa.Column("cancel_reason", sa.Text),
+    _required("last_try", sa.Boolean),
+    _required("confirmed", sa.Boolean),
+    _required("task_succeeded", sa.Boolean),
+    sa.Column("cost", sa.Double),
+    _required("revision", sa.BigInteger, "0"),
+    _required("submitted_at", sa.Double),
+    sa.Column("completed_at", sa.Double),
+    sa.Index("jobgrid_submission_task", "dag_id", "run_id", "task_id", "map_index"),
+    sa.Index("jobgrid_submission_state", "state", "target"),
+    sa.Index("jobgrid_submission_group", "group_id"),
+    sqlite_autoincrement=True,
+)
+
+descriptions = sa.Table(
+    "jobgrid_description",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    _required("content", sa.Text),
+)
+
+jobs = sa.Table(
+    "jobgrid_job",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    _required("submission_id", Id),
+    _required("position", sa.Integer),
+    sa.Column("name", sa.Text),
+    sa.Column("subgroup", sa.Text),
+    # Copies of the submission's, so that one index holds each DAG's queue in order.
+    _required("target", sa.Text),
+    _required("dag_id", sa.Text),
+    _required("priority", sa.Integer),
+    _required("description", sa.Text),
+    sa.Column("item", sa.Text),
+    _required("cpu", sa.BigInteger),
+    _required("memory", sa.BigInteger),
+    _required("gpu", sa.Integer),
+    _required("state", sa.Text),
+    _required("always_run", sa.Boolean),
+    _required("has_children", sa.Boolean),
+    _required("unfinished_parents", sa.Integer),
+    sa.Column("not_before", sa.Double),
+    _required("launches", sa.Integer, "0"),
+    _required("attempts", sa.Integer, "0"),
+    _required("failures", sa.Integer, "0"),
+    _required("interruptions", sa.Integer, "0"),
+    sa.Column("raised_memory", sa.BigInteger),
+    sa.Column("cost", sa.Double),
+    sa.Column("handle", sa.Text),
+    sa.Column("node", sa.Text),
+    sa.Column("launched_at", sa.Double),
+    sa.Column("started_at", sa.Double),
+    sa.Column("finished_at", sa.Double),
+    sa.Column("due_at", sa.Double),
+    sa.Column("stop_cause", sa.Text),
+    sa.Column("cause", sa.Text),
+    sa.Column("exit_code", sa.Integer),
+    sa.Column("message", sa.Text),
+    sa.Index("jobgrid_job_position", "submission_id", "position"),
+    _partial_index("jobgrid_job_ready", "target", "dag_id", sa.text("priority DESC"), "id", where=IS_READY),
+    _partial_index("jobgrid_job_held", "target", "not_before", where=IS_HELD),
+    _partial_index("jobgrid_job_live", "target", where=IS_LIVE),
+    _partial_index("jobgrid_job_failed", "submission_id", "finished_at", where=HAS_FAILED),
+    # An id is part of each attempt's name, so it is never used again.
+    sqlite_autoincrement=True,
+)
+
+dependencies = sa.Table(
+    "jobgrid_dependency",
+    metadata,
+    sa.Column("submission_id", Id, primary_key=True),
+    sa.Column("parent", sa.Integer, primary_key=True),  # positions
+    sa.Column("child", sa.Integer, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+attempts = sa.Table(
+    "jobgrid_attempt",  # those that have ended; the job's row holds a live one
+    metadata,
+    sa.Column("job_id", Id, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    _required("cpu", sa.BigInteger),
+    _required("memory", sa.BigInteger),
+    _required("gpu", sa.Integer),
+    sa.Column("node", sa.Text),
+    _required("launched_at", sa.Double),
+    sa.Column("started_at", sa.Double),
+    _required("ended_at", sa.Double),
+    sa.Column("cause", sa.Text),
+    sa.Column("exit_code", sa.Integer),
+    sa.Column("message", sa.Text),
+    sa.Column("result", sa.Text),
+)
+
+logs = sa.Table(
+    "jobgrid_log",
+    metadata,
+    sa.Column("job_id", Id, primary_key=True),
+    sa.Column("attempt", sa.Integer, primary_key=True),
+    sa.Column("start", sa.BigInteger, primary_key=True),  # in the whole log, of which parts may be gone
+    _required("data", sa.LargeBinary),
+)
+
+events = sa.Table(
+    "jobgrid_event",
+    metadata,
+    sa.Column("sequence", Id, primary_key=True),
+    _required("at", sa.Double),
+    _required("kind", sa.Text),
+    sa.Column("submission_id", Id),
+    sa.Column("group_id", Id),
+    sa.Column("job_id", Id),
+    sa.Column("attempt", sa.Integer),
+    sa.Column("cause", sa.Text),
+    sa.Column("message", sa.Text),
+    sa.Index("jobgrid_event_submission", "submission_id", "sequence"),
+    _partial_index("jobgrid_event_group", "group_id", where=sa.text("group_id IS NOT NULL")),
+    sqlite_autoincrement=True,
+)

@@ -1,0 +1,72 @@
+"""Why a job is not running."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.quantities import format_duration
+from airflow_jobgrid.core.states import FINISHED, JobState
+from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.ledger import queue
+from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.schema import IS_HELD, IS_LIVE, jobs
+from airflow_jobgrid.ledger.targets import Target
+
+_MOST_REASONS = 3
+
+
+def explain(job: sa.Row[Any], target: Target, now: float) -> str | None:
+    """Return why the job in a row waits, or None if it does not."""
+    if job.state in FINISHED or job.state == JobState.RUNNING:
+        return None
+    if job.state == JobState.BLOCKED:
+        return f"waiting for {job.unfinished_parents:,} of its parents"
+    if trouble := target_trouble(target, now):
+        return trouble
+    if job.state == JobState.STARTING:
+        return job.message or "starting"
+    if job.not_before is not None:
+        return _why_held(job.not_before, now)
+    return target.waiting or "waiting for its turn"
+
+
+def reasons(tx: Transaction, submission: Submission, target: Target) -> list[str]:
+    """Return the main reasons why jobs of a submission wait on a target that is being driven."""
+    found = []
+    is_ours = (
+        jobs.c.target == target.name,
+        jobs.c.submission_id + 0 == submission.id,
+    )  # Use the target's indexes.
+    if submission.counts.starting:
+        query = (
+            sa.select(jobs.c.message).where(*is_ours, IS_LIVE, jobs.c.state == JobState.STARTING).distinct()
+        )
+        query = query.where(jobs.c.message.is_not(None), jobs.c.stop_cause.is_(None))
+        found += sorted(tx.execute(query.limit(_MOST_REASONS)).scalars())
+    if submission.counts.queued:
+        query = sa.select(jobs.c.not_before).where(*is_ours, IS_HELD).order_by(jobs.c.not_before).limit(1)
+        if not_before := tx.execute(query).scalar():
+            found.append(_why_held(not_before, None))
+        if target.waiting and not_before != queue.UNTIL_PREDECESSOR_ENDS:
+            found.append(target.waiting)
+    return found
+
+
+def target_trouble(target: Target, now: float) -> str | None:
+    if target.lease_expires_at <= now:
+        advice = "Start a triggerer, or run `airflow jobgrid controller`, with this [jobgrid] ledger_url."
+        if target.host:
+            advice += (
+                f" It must run on {target.host}; to move the pool, run "
+                f"`airflow jobgrid controller --take-over {target.name}` on another host."
+            )
+        return f"no controller serves {target.name}. {advice}"
+    return target.error and f"{target.name} cannot be used: {target.error}"
+
+
+def _why_held(not_before: float, now: float | None) -> str:
+    if not_before == queue.UNTIL_PREDECESSOR_ENDS:
+        return "waiting for the jobs of an earlier try to stop"
+    return "waiting to retry" + ("" if now is None else f" in {format_duration(max(0.0, not_before - now))}")

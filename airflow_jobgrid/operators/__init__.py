@@ -1,0 +1,6 @@
+"""The operators that run jobs, and the task group that gathers them."""
+
+from airflow_jobgrid.operators.group import JobGroup
+from airflow_jobgrid.operators.jobs import JobArrayOperator, JobGraphOperator, JobOperator
+
+__all__ = ["JobArrayOperator", "JobGraphOperator", "JobGroup", "JobOperator"]

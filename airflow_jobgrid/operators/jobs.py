@@ -1,0 +1,155 @@
+"""The operators that run one job, an array of jobs, or a graph of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
+
+from airflow_jobgrid.backends.base import BackendConfig
+from airflow_jobgrid.core import fields, plan
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.spec import JobSpec
+from airflow_jobgrid.core.submissions import Policy
+from airflow_jobgrid.operators.waiting import WaitingOperator
+from airflow_jobgrid.templating import Items, Job, refuse_masked
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context, XComArg
+
+    from airflow_jobgrid.execution.task import RunningTask
+
+
+def check_backend(backend: object) -> None:
+    if not (backend is None or isinstance(backend, BackendConfig | str) or fields.is_pending(backend)):
+        raise InvalidJobError(
+            f"backend is {fields.brief(backend)}. Give a value such as LocalPool(), or a connection id."
+        )
+
+
+class SubmittingOperator(WaitingOperator):
+    """The arguments that all three operators take.
+
+    :param backend: Where to run: a value such as `LocalPool()`, or the id of a `jobgrid` connection. By
+        default the connection `jobgrid_default`, else `LocalPool()`.
+    :param cancel_after_n_failures: Cancel the other jobs once this many have failed.
+    :param allowed_failures: Succeed as long as no more jobs than this fail. Their results are None.
+    :param resume: Make clearing a task that did not succeed act like a retry, which keeps its successes.
+    :param on_cancel: Whether a cancelled task should `"fail"`, without retries, or `"skip"`.
+    :param wait: With False, succeed as soon as the jobs are submitted, and let them go on.
+    :param deferrable: With False, hold a worker for the whole wait.
+    """
+
+    def __init__(
+        self,
+        *,
+        backend: BackendConfig | str | None = None,
+        cancel_after_n_failures: int | None = None,
+        allowed_failures: int = 0,
+        resume: bool = False,
+        wait: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_backend(backend)
+        Policy.checked(cancel_after_n_failures, allowed_failures)
+        self.backend = backend
+        self.cancel_after_n_failures = cancel_after_n_failures
+        self.allowed_failures = allowed_failures
+        self.resume = resume
+        self.wait = wait
+
+    def make_plan(self, check: plan.Check) -> plan.Plan:
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> Any:
+        from airflow_jobgrid.execution import concluding, submitting
+        from airflow_jobgrid.execution.task import RunningTask
+
+        task = RunningTask(context)
+        policy = Policy.checked(self.cancel_after_n_failures, self.allowed_failures)
+        policy = policy._replace(wait=self.wait, deadline=task.deadline if self.wait else None)
+        try:
+            submission = submitting.submit(self.make_plan, self.backend, policy, task, resume=self.resume)
+        except InvalidJobError as error:
+            raise AirflowFailException(str(error)) from None  # A retry would meet the same mistake.
+        self.log.info("%s", submitting.announcement(submission))
+        if not self.wait:
+            return self.after_waiting(task, submission.id)
+        try:
+            return self.wait_for(task, submission.id)
+        except AirflowTaskTimeout:
+            concluding.time_out(task, submission.id)
+            raise
+
+    def after_waiting(self, task: RunningTask, submission_id: int) -> Any:
+        from airflow_jobgrid.execution import concluding
+
+        return concluding.conclude_jobs(task, submission_id, skip_if_cancelled=self.on_cancel == "skip")
+
+    def _check_early(self, spec: JobSpec) -> None:
+        """Check against the backend while the DAG is parsed, if the backend is known by then."""
+        if isinstance(self.backend, BackendConfig):
+            self.backend.check(spec)
+
+
+class JobOperator(SubmittingOperator):
+    """Run one job, show its output live, and return its result."""
+
+    template_fields: Sequence[str] = ("job", "backend")
+    template_fields_renderers = {"job": "json"}  # noqa: RUF012
+
+    def __init__(self, *, job: Job | Mapping[str, Any] | XComArg, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        if not fields.has_pending(job):
+            self.make_plan(self._check_early)
+
+    def make_plan(self, check: plan.Check) -> plan.Plan:
+        return plan.plan_single(Job.coerce(self.job), check)
+
+
+class JobArrayOperator(SubmittingOperator):
+    """Run a job once for each item, and return the results in the items' order.
+
+    :param items: A list, a count, or an XComArg for either.
+    """
+
+    template_fields: Sequence[str] = ("job", "items", "backend")
+    template_fields_renderers = {"job": "json", "items": "json"}  # noqa: RUF012
+
+    def __init__(
+        self, *, job: Job | Mapping[str, Any] | XComArg, items: Sequence[Any] | int | XComArg, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        self.items = Items(items)
+        if not fields.has_pending(job):
+            plan.plan_array(Job.coerce(job), self.items.sample(), self._check_early)
+
+    def make_plan(self, check: plan.Check) -> plan.Plan:
+        listed = plan.list_items(self.items.value)
+        if self.items.came_from_tasks:
+            refuse_masked("items", listed)
+        return plan.plan_array(Job.coerce(self.job), listed, check)
+
+
+class JobGraphOperator(SubmittingOperator):
+    """Run named jobs, each once those in its `after` have succeeded, and return the results by name."""
+
+    template_fields: Sequence[str] = ("jobs", "backend")
+    template_fields_renderers = {"jobs": "json"}  # noqa: RUF012
+
+    def __init__(self, *, jobs: Sequence[Job | Mapping[str, Any]] | XComArg, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.jobs = jobs
+        if not fields.has_pending(jobs):
+            self.make_plan(self._check_early)
+        elif isinstance(jobs, Sequence) and all(
+            isinstance(job, Job) and not fields.has_pending([job.name, job.after]) for job in jobs
+        ):
+            plan.check_graph(Job.coerce_all(jobs))
+
+    def make_plan(self, check: plan.Check) -> plan.Plan:
+        return plan.plan_graph(Job.coerce_all(self.jobs), check)

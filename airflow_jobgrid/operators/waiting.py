@@ -1,0 +1,87 @@
+"""What every task that waits for jobs has in common."""
+
+from __future__ import annotations
+
+import math
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+from airflow.sdk import BaseOperator
+from airflow.sdk.exceptions import AirflowException, TaskDeferred
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
+from airflow_jobgrid.core.quantities import parse_duration
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_jobgrid.execution.task import RunningTask
+
+OnCancel = Literal["fail", "skip"]
+
+# The controller enforces execution_timeout. Airflow's own timeout is for when there is no controller.
+_TIMEOUT_MARGIN_SECONDS = 60
+
+
+def check_on_cancel(value: object) -> None:
+    if value not in ("fail", "skip"):
+        raise InvalidJobError(f'on_cancel is {value!r}. Use "fail" or "skip".')
+
+
+class WaitingOperator(BaseOperator):
+    """Waits on the worker for a moment, since short work need not defer, and then in the triggerer."""
+
+    ui_color = "#d7ecf9"
+
+    def __init__(self, *, on_cancel: OnCancel = "fail", deferrable: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_on_cancel(on_cancel)
+        self.on_cancel = on_cancel
+        self.deferrable = deferrable
+        self._is_killed = False
+
+    def after_waiting(self, task: RunningTask, submission_id: int) -> Any:
+        """Carry on once the submission has completed, in whichever process that is."""
+        raise NotImplementedError
+
+    def wait_for(self, task: RunningTask, submission_id: int) -> Any:
+        from airflow_jobgrid.execution.following import Follower
+        from airflow_jobgrid.execution.waiting import wait_here
+        from airflow_jobgrid.triggers import SubmissionTrigger
+
+        task.ensure_controller()
+        may_defer = self.deferrable and not task.is_test_run
+        defer_at = time.monotonic() + (
+            settings.parsed("defer_after", parse_duration) if may_defer else math.inf
+        )
+        follower = Follower(submission_id)
+        if wait_here(
+            task.ledger,
+            follower,
+            self.log,
+            give_up=lambda: self._is_killed or time.monotonic() >= defer_at,
+        ):
+            return self.after_waiting(task, submission_id)
+        if self._is_killed:
+            raise AirflowException("The task was told to end. Its jobs go on only if a retry is to follow.")
+        deadline = task.deadline
+        raise TaskDeferred(
+            trigger=SubmissionTrigger(task.ledger.id, submission_id, follower.place),
+            method_name="execute_complete",
+            timeout=timedelta(seconds=deadline - time.time() + _TIMEOUT_MARGIN_SECONDS) if deadline else None,
+        )
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        from airflow_jobgrid.execution.task import RunningTask
+
+        if "error" in event:
+            raise JobGridError(event["error"])
+        task = RunningTask(context)
+        task.ledger.require_identity(event["ledger_id"], "this worker")
+        return self.after_waiting(task, event["submission_id"])
+
+    def on_kill(self) -> None:
+        # A kill may be a restart. The controller decides about the jobs, from the task's state.
+        self._is_killed = True

@@ -1,0 +1,120 @@
+"""Jinja and XComArgs inside jobs and items.
+
+Airflow finds dependencies in, and resolves, whatever is a `ResolveMixin`, under `.partial()` too.
+Resolving returns a new value, so tasks can share one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import XComArg
+from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk.definitions._internal.mixins import ResolveMixin
+
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.job import JobFields
+from airflow_jobgrid.core.plan import list_items
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_ITEMS_SHOWN = 20
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Job(JobFields, ResolveMixin):
+    """What to run, on any backend. Every field takes Jinja and XComArgs. See `docs/jobs.md`.
+
+    :param command: The program and its first arguments. No shell is involved.
+    :param script: Shell text that stops at its first failing command; a `#!` line picks another interpreter.
+    :param cpu: Cores per replica, such as `2`, `0.5` or `"500m"`.
+    :param memory: Memory per replica, such as `"8Gi"`. A job that uses more is stopped.
+    :param timeout: The longest that an attempt may run, such as `"1h30m"`.
+    :param input: Any JSON value, which the job finds in the file `$JOBGRID_INPUT`.
+    :param retry: A `Retry`. By default only interruptions are retried.
+    """
+
+    def iter_references(self) -> Iterator[tuple[Any, str]]:
+        return XComArg.iter_xcom_references(list(fields.leaves(self)))
+
+    def resolve(self, context: Context) -> Job:
+        if not fields.has_pending(self):
+            return self
+        return Job(**{name: _render(name, value, context) for name, value in self.given().items()})
+
+    def serialize(self) -> dict[str, Any]:
+        """Return what Airflow shows under Rendered Templates and stores with the DAG."""
+        shown: dict[str, Any] = fields.map_leaves(self.given(), _without_address)
+        return shown
+
+    def __str__(self) -> str:
+        return f"Job({self.serialize()})"
+
+
+class Items(ResolveMixin):
+    """An array's items. XComArgs among them resolve, but Jinja never sees them: they are data."""
+
+    def __init__(self, value: Any, *, came_from_tasks: bool = False) -> None:
+        self.value = value
+        self.came_from_tasks = came_from_tasks
+        self._references: list[ResolveMixin] = []
+        if not came_from_tasks:
+            parts = [value] if isinstance(value, ResolveMixin) else fields.leaves(list_items(value))
+            self._references = [part for part in parts if isinstance(part, ResolveMixin)]
+
+    def sample(self) -> Sequence[Any]:
+        """Return the first items, if they are known while the DAG is parsed."""
+        return [] if self._references else list_items(self.value)[:_ITEMS_SHOWN]
+
+    def iter_references(self) -> Iterator[tuple[Any, str]]:
+        return XComArg.iter_xcom_references(self._references)
+
+    def resolve(self, context: Context) -> Items:
+        if not self._references:
+            return self
+        resolved = fields.map_leaves(
+            self.value, lambda p: p.resolve(context) if isinstance(p, ResolveMixin) else p
+        )
+        return Items(resolved, came_from_tasks=True)
+
+    def serialize(self) -> Any:
+        shown = self.value
+        if isinstance(shown, Sequence) and fields.is_list(shown) and len(shown) > _ITEMS_SHOWN:
+            shown = [*shown[:_ITEMS_SHOWN], f"... {len(shown):,} in all"]
+        return fields.map_leaves(shown, _without_address)
+
+
+def refuse_masked(what: str, value: object, written: object = "") -> None:
+    """Refuse a value that holds more of Airflow's known secrets than its author wrote out."""
+    if _masked_count(value) > _masked_count(written):
+        raise InvalidJobError(
+            f"{what} holds a value that Airflow masks as a secret, and it would be stored in the ledger. "
+            'Pass a reference instead: Job(secrets=[Secret("conn_id", key="password", env="NAME")]).'
+        )
+
+
+def _masked_count(value: object) -> int:
+    joined = "\n".join(part for part in fields.leaves(value) if isinstance(part, str))
+    return str(redact(joined, replacement="\0")).count("\0") - joined.count("\0")
+
+
+def _render(name: str, value: object, context: Context) -> object:
+    task = context["task"]
+    rendered = fields.map_leaves(
+        value, lambda p: task.render_template(p, context) if fields.is_pending(p) else p
+    )
+    refuse_masked(f"Job({name}=...)", rendered, value)
+    if rendered is None and name in {"command", "script", "image"}:
+        raise InvalidJobError(f"Job({name}=...) comes from a task that returned nothing.")
+    return rendered
+
+
+def _without_address(value: object) -> object:
+    """Keep memory addresses out of the serialized DAG, where they would make each parse a new version."""
+    if isinstance(value, ResolveMixin) and not isinstance(value, XComArg):
+        return f"<{type(value).__name__}>"
+    return str(value) if isinstance(value, XComArg) else value

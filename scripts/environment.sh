@@ -1,0 +1,24 @@
+# Sourced by the other scripts: goes to the project's root, and makes .venv if it is missing or outdated.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+export AWS_EC2_METADATA_DISABLED=true NO_GCE_CHECK=true
+
+find_python() {
+    local candidate
+    for candidate in ${PYTHON:-} python3 python3.13 python3.12 python3.11; do
+        "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo "$candidate" && return
+    done
+    echo "Python 3.11 or later is needed. Install it, or name it in PYTHON." >&2
+    return 1
+}
+
+if ! cmp -s pyproject.toml .venv/installed-from.toml; then
+    echo "Installing Airflow and the tools into .venv" >&2
+    python=$(find_python)
+    [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
+    .venv/bin/python -m pip install --quiet uv
+    # uv is much faster, but pip knows its own configuration of mirrors and certificates.
+    .venv/bin/uv pip install --quiet --compile-bytecode --python .venv/bin/python --editable '.[dev]' ||
+        .venv/bin/python -m pip install --quiet --editable '.[dev]'
+    cp pyproject.toml .venv/installed-from.toml
+fi
+export PATH="$PWD/.venv/bin:$PATH"

@@ -1,0 +1,28 @@
+"""The real servers of `tests/lab/`."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+LAB = Path(__file__).parent.parent / "lab"
+
+
+def unavailable(reason):
+    """Skip a test that cannot have its server. In CI that would hide a gap, so there it fails."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def lab(script, *arguments, env=None):
+    """Run a lab script and return the variables that it exports."""
+    done = subprocess.run(
+        [LAB / script, *arguments], env=os.environ | (env or {}), capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        unavailable(f"tests/lab/{script} {' '.join(arguments)}: {done.stderr.strip()[-1000:]}")
+    exports = [shlex.split(line)[1] for line in done.stdout.splitlines() if line.startswith("export ")]
+    return dict(export.split("=", 1) for export in exports)
