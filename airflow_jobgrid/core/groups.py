@@ -145,8 +145,8 @@ def _verdict_of(member: Member) -> Verdict:
         return member.nested
     if member.state == "upstream_failed":
         return Verdict(Ending.UPSTREAM_FAILED, f"{member.label} never ran, because a task before it failed")
-    # Jobs that were stopped because their task failed do not make that failure a cancellation.
-    failed_first = member.state == "failed" and submission and submission.stop is Stop.ABANDONED
+    # Jobs that stop because their task failed do not make that failure a cancellation.
+    failed_first = member.state == "failed" and submission and _outlived_its_task(submission)
     if submission and not failed_first and (verdict := _verdict_of_jobs(member, submission)):
         return verdict
     if member.state == "failed":
@@ -156,9 +156,16 @@ def _verdict_of(member: Member) -> Verdict:
     return Verdict(Ending.CANCELLED, f"the run ended before {member.label} did")
 
 
+def _outlived_its_task(submission: Submission) -> bool:
+    if submission.is_complete:
+        return submission.stop is Stop.ABANDONED
+    return submission.stop is not Stop.CANCELLED
+
+
 def _verdict_of_jobs(member: Member, submission: Submission) -> Verdict | None:
     if submission.state is GroupState.FAILED:
         return member.first_failure or Verdict(Ending.FAILED, f"{member.label}: {submission.cancel_reason}")
     if submission.state is GroupState.SUCCEEDED:
         return None
-    return Verdict(Ending.CANCELLED, f"{member.label} was cancelled: {submission.cancel_reason}")
+    reason = submission.cancel_reason or "its task stopped waiting"
+    return Verdict(Ending.CANCELLED, f"{member.label} was cancelled: {reason}")
