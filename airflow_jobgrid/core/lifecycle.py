@@ -92,7 +92,7 @@ def apply(job: JobRecord, event: events.Event, spec: JobSpec, now: float) -> Cha
         case events.Progressed():
             return _progress(job, event.progress, spec, now)
         case events.Withdrawn():
-            return _withdraw(job, now)
+            return _withdraw(job, spec, now)
         case events.Overdue():
             return None if job.stop_cause else _stop(job, event.cause, event.message)
 
@@ -154,9 +154,11 @@ def _progress(job: JobRecord, progress: Progress, spec: JobSpec, now: float) -> 
     return Change(kind)
 
 
-def _withdraw(job: JobRecord, now: float) -> Change | None:
+def _withdraw(job: JobRecord, spec: JobSpec, now: float) -> Change | None:
     if job.state is JobState.RUNNING:
         return None
+    if job.stop_cause is Cause.STUCK_STARTING:  # A free requeue would repeat its start_timeout for ever.
+        return _end(job, Outcome(Cause.CANCELLED, now), spec, now)
     job.attempts -= 1
     if job.stop_cause is Cause.CANCELLED:
         job.cause = Cause.CANCELLED
