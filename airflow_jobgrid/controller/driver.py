@@ -69,7 +69,12 @@ class Driver:
         """Take one step, waiting up to `wait` seconds for the backend to have news."""
         wait = 0 if self._unrecorded else max(0, min(wait, self._next_look - self._ledger.clock()))
         self._unrecorded.update(self._backend.observe(self._handles, wait))
-        reports = self._collect_logs()
+        try:
+            reports = self._collect_logs()
+        except Exception:
+            # No end is recorded without its log, but that must not keep unwanted jobs running.
+            self._stop_unwanted()
+            raise
         chunks = self._logs.take()
         if not (reports or chunks or self._ledger_has_news()):
             return
@@ -130,7 +135,7 @@ class Driver:
         if isinstance(report, Progress):
             return report._replace(reason=report.reason and printable(mask.apply_to_text(report.reason)))
         message = report.message and printable(mask.apply_to_text(report.message))
-        return report._replace(message=message, result=mask.apply(report.result))
+        return report._replace(message=message, result=mask.apply_to_result(report.result))
 
     def _record(self, tx: Transaction, reports: dict[str, Report], actions: _Actions) -> None:
         batch = JobBatch(tx)
@@ -181,6 +186,13 @@ class Driver:
                 launches.append(self._dispatcher.describe(name, attempt, self._secrets))
             except InvalidJobError as error:
                 self._unrecorded[name] = Outcome(Cause.INVALID, self._ledger.clock(), message=str(error))
+        self._stop_unwanted()
+        if launches:
+            self._backend.launch(launches, self._dispatcher.limits)
+        if actions.release:
+            self._backend.release(actions.release)
+
+    def _stop_unwanted(self) -> None:
         stopping = {
             name: attempt
             for name, attempt in self._live.items()
@@ -190,10 +202,6 @@ class Driver:
             self._backend.stop(stopping.keys())
         for attempt in stopping.values():
             attempt.told_to_stop = True
-        if launches:
-            self._backend.launch(launches, self._dispatcher.limits)
-        if actions.release:
-            self._backend.release(actions.release)
 
 
 def _as_event(job: lifecycle.JobRecord, report: Report) -> events.Event:
