@@ -41,7 +41,7 @@ class Dispatcher:
         self._default_limits = backend.default_limits()
         self._ceiling: Limits = {}
         self._sources: dict[int, _Source] = {}
-        self._turns: dict[str, None] = {}  # DAGs, the one served longest ago first
+        self._turns: dict[str, None] = {}  # DAGs, the one that has waited longest first
         self._successes: deque[float] = deque()
         self.limits: Limits = {}
         self.has_more = False  # whether another round could do more without anything else changing
@@ -60,8 +60,8 @@ class Dispatcher:
         if self.limits != target.limits:
             targets.update(tx, target.name, limits=self.limits)
         dags = dict.fromkeys(submission.task.dag_id for submission in unfinished)
-        new = [dag for dag in dags if dag not in self._turns]
-        self._turns = dict.fromkeys([*new, *(dag for dag in self._turns if dag in dags)])
+        # Newcomers join at the back, or a stream of them would starve a large job.
+        self._turns = {dag: None for dag in self._turns if dag in dags} | dags
 
     def note_successes(self, count: int, now: float) -> None:
         self._successes.extend([now] * count)
