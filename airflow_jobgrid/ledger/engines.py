@@ -14,6 +14,7 @@ _LOCK_WAIT_SECONDS = 120
 # The server ends the session of a writer that stalls for this long, which frees the lock for the others.
 _STALLED_WRITER_SECONDS = 30
 _LOCK_CLASS = 0x6A6F6267
+_POSTGRESQL_DRIVERS = ("psycopg", "psycopg2")
 
 _BEGIN_WRITING_ON_POSTGRESQL = (
     f"SELECT set_config('idle_in_transaction_session_timeout', '{_STALLED_WRITER_SECONDS}s', true),"
@@ -27,7 +28,7 @@ def create(address: str) -> sa.Engine:
         url = sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
         url = sa.URL.create("unreadable")  # The address may hold a password, so it is never repeated.
-    if url.get_backend_name() == "sqlite" and url.database not in {None, "", ":memory:"}:
+    if url.drivername in {"sqlite", "sqlite+pysqlite"} and url.database not in {None, "", ":memory:"}:
         engine = sa.create_engine(url, connect_args={"timeout": _LOCK_WAIT_SECONDS}, hide_parameters=True)
         sa.event.listen(engine, "connect", _configure_sqlite)
         return engine
@@ -50,9 +51,15 @@ def begin_writing(connection: sa.Connection) -> None:
 
 
 def _create_for_postgresql(url: sa.URL) -> sa.Engine:
-    if "+" not in url.drivername:
-        driver = next((name for name in ("psycopg", "psycopg2") if find_spec(name)), "psycopg")
-        url = url.set(drivername=f"postgresql+{driver}")
+    if "@" in (url.host or ""):  # The rest of the password, which messages would show as the host.
+        raise JobGridError("[jobgrid] ledger_url has an @ in its password. Write it as %40.")
+    installed = next((name for name in _POSTGRESQL_DRIVERS if find_spec(name)), _POSTGRESQL_DRIVERS[0])
+    driver = url.drivername.partition("+")[2] or installed
+    if driver not in _POSTGRESQL_DRIVERS:
+        raise JobGridError(
+            f"[jobgrid] ledger_url cannot use the driver {driver}. Start it with postgresql://."
+        )
+    url = url.set(drivername=f"postgresql+{driver}")
     url = url.update_query_dict({"connect_timeout": "10"} | dict(url.query))
     try:
         return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)

@@ -32,7 +32,7 @@ def first(tx: Transaction, submission: Submission, most: int) -> list[Failure]:
     found = tx.execute(
         sa.select(jobs)
         .where(jobs.c.submission_id == submission.id, HAS_FAILED)
-        .order_by(jobs.c.finished_at)
+        .order_by(jobs.c.finished_at, jobs.c.id)
         .limit(most)
     )
     return [
