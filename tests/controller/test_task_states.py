@@ -1,0 +1,79 @@
+import pytest
+
+from tests.support.grid import RETRY_GRACE
+from tests.support.plans import graph, single
+
+
+def after_sweep(grid, seconds=0):
+    grid.tick(seconds)
+    grid.sweep()
+    grid.tick()
+    return grid.jobs("state")
+
+
+def test_jobs_go_on_exactly_while_their_task_waits(grid):
+    waiting = ["running", "deferred", "scheduled", "queued", "up_for_reschedule", "up_for_retry", None]
+    ended = ["failed", "success", "skipped", "upstream_failed", "removed", "restarting"]
+    for state in waiting + ended:
+        grid.submit(single(), str(state))
+        grid.airflow.set(str(state), state)
+    assert after_sweep(grid) == ["running"] * len(waiting) + ["cancelled"] * len(ended)
+    assert len(grid.target.live) == len(waiting)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda airflow: airflow.clear("t"), "its task was cleared"),
+        (lambda airflow: airflow.tasks.clear(), "its task was deleted"),
+        (lambda airflow: setattr(airflow, "exists", False), "its task was deleted"),
+        (lambda airflow: airflow.set("t", None, try_number=0), "its task was deleted"),
+    ],
+    ids=["cleared", "task deleted", "run deleted", "run recreated"],
+)
+def test_jobs_that_nobody_waits_for_go_on_until_a_clear_or_deletion(grid, change, reason):
+    grid.submit(single(), wait=False)
+    grid.airflow.set("t", "success")
+    assert after_sweep(grid) == ["running"]
+    change(grid.airflow)
+    assert (after_sweep(grid), grid.jobs("message")) == (["cancelled"], [reason])
+
+
+def test_jobs_wait_for_a_retry_for_a_bounded_grace(grid):
+    grid.submit(single(), max_tries=1)
+    grid.airflow.set("t", "up_for_retry", ended_at=grid.clock.now + 50)
+    assert after_sweep(grid, 50 + RETRY_GRACE) == ["running"]
+    assert after_sweep(grid, 1) == ["cancelled"]
+
+
+def test_while_airflow_cannot_be_asked_jobs_go_on_until_their_deadline(grid):
+    submitted = grid.submit(single(), deadline=grid.clock.now + 60)
+    grid.airflow.is_reachable = False
+    for seconds, state in [(59, "running"), (1, "failed")]:
+        grid.tick(seconds)
+        with pytest.raises(ConnectionError):
+            grid.sweep()
+        grid.tick()
+        assert grid.submission(submitted).state == state
+    assert grid.jobs("message") == ["its task ran past its execution_timeout"]
+
+
+def test_clean_up_jobs_stop_too_when_no_task_waits(grid):
+    grid.submit(graph(a={}, tidy={"after": "a", "always_run": True}))
+    grid.airflow.set("t", "failed")
+    assert after_sweep(grid) == ["cancelled", "cancelled"]
+
+
+def test_a_task_that_submits_again_during_a_sweep_keeps_its_new_jobs(grid, monkeypatch):
+    grid.submit(single(), max_tries=1)
+    grid.tick()
+    grid.airflow.set("t", "failed")
+    look = grid.airflow.run
+
+    def look_then_submit(*arguments):
+        stale = look(*arguments)
+        grid.submit(single(), attempt=2, max_tries=1)
+        return stale
+
+    monkeypatch.setattr(grid.airflow, "run", look_then_submit)
+    assert after_sweep(grid) == ["running"]

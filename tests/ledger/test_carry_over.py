@@ -1,0 +1,102 @@
+import pytest
+
+from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.ledger import ownership, results
+from tests.support.plans import array, graph, single
+
+ITEMS = ["succeeds", "fails", "runs"]
+RETRY = {"attempt": 2, "max_tries": 1}
+CLEAR = {"attempt": 2, "max_tries": 2}
+
+
+def first_try(grid):
+    submitted = grid.submit(array(ITEMS), max_tries=1)
+    grid.end(0, result=b"7")
+    grid.end(1, Cause.EXIT_CODE)
+    return submitted
+
+
+def relaunched(grid):
+    grid.tick(times=4)
+    return [int(launch.variables["JOBGRID_INDEX"]) for launch in grid.target.launched.values()][3:]
+
+
+def test_the_same_try_gets_the_same_submission(grid):
+    assert grid.submit(single()) == grid.submit(single())
+    assert grid.jobs("state", history=True) == ["queued"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "later", "rerun", "kept"),
+    [
+        (array(ITEMS), RETRY, [1], 1),
+        (array(ITEMS), RETRY | {"pool": {"capacity": {"jobs": 9}}}, [1], 1),
+        (array(ITEMS), CLEAR | {"resume": True}, [1], 1),
+        (array(ITEMS), CLEAR, [0, 1, 2], 0),
+        (array(ITEMS), RETRY | {"token": "new run", "resume": True}, [0, 1, 2], 0),
+        (array(ITEMS, cpu=2), RETRY, [0, 1, 2], 0),
+        (array(["changed", *ITEMS[1:], "new"]), RETRY, [0, 1, 3], 0),
+        (array(ITEMS[:2]), RETRY, [1], 1),
+    ],
+    ids=["retry", "capacity", "resume", "clear", "new run", "description", "items", "fewer items"],
+)
+def test_a_later_try_reruns_only_what_it_must(grid, plan, later, rerun, kept):
+    first_try(grid)
+    submitted = grid.submit(plan, **later)
+    assert (sorted(relaunched(grid)), grid.submission(submitted).kept) == (rerun, kept)
+    for index in grid.live():
+        grid.end(index)
+    submission = grid.submission(submitted)
+    assert (submission.state, grid.target.reports) == ("succeeded", {})
+    assert grid.read(results.read, submission)[0] == (7 if kept else None)
+
+
+def test_resuming_a_task_that_succeeded_runs_everything_again(grid):
+    grid.write(ownership.learn, first_try(grid), {"task_succeeded": True})
+    grid.submit(array(ITEMS), resume=True, **CLEAR)
+    assert relaunched(grid) == [0, 1, 2]
+
+
+def test_a_different_count_changes_every_jobs_work(grid):
+    grid.submit(array(3), max_tries=1)
+    grid.end(0)
+    assert grid.submission(grid.submit(array(4), **RETRY)).kept == 0
+
+
+def test_a_retry_keeps_the_logs_of_both_attempts(grid):
+    for later, output, cause in [({"max_tries": 1}, b"bad", Cause.EXIT_CODE), (RETRY, b"good", None)]:
+        grid.submit(single(), **later)
+        grid.tick()
+        grid.target.print(grid.live()[0], output)
+        grid.end(0, cause)
+    assert grid.logs() == {1: b"bad", 2: b"good"}
+
+
+def test_a_success_is_rerun_when_its_parent_is(grid):
+    plan = graph(a={}, b={}, tidy={"after": ["a", "b"], "always_run": True}, c={"after": "b"})
+    grid.submit(plan, max_tries=1)
+    for index, cause in [(0, None), (1, Cause.EXIT_CODE), (2, None)]:
+        grid.end(index, cause)
+    grid.submit(plan, **RETRY)
+    assert grid.jobs("state") == ["succeeded", "queued", "blocked", "blocked"]
+    grid.end(1)
+    assert list(grid.live()) == [2, 3]
+
+
+def test_new_attempts_wait_until_those_of_every_earlier_try_have_stopped(grid):
+    grid.target.stops_at_once = False
+    first_try(grid)
+    grid.submit(array(ITEMS), **CLEAR)
+    grid.submit(array(ITEMS), attempt=3, max_tries=2)
+    assert relaunched(grid) == []
+    assert set(grid.jobs("message")) == {"waiting for the jobs of an earlier try to stop"}
+    assert grid.target.stopped == {grid.live()[2]}
+    grid.end(2, Cause.CANCELLED)
+    assert relaunched(grid) == [0, 1, 2]
+
+
+def test_a_retry_does_not_undo_a_cancellation(grid):
+    first_try(grid)
+    grid.cancel(task_id="t")
+    submitted = grid.submit(array(ITEMS), **RETRY)
+    assert (relaunched(grid), grid.submission(submitted).state) == ([], "cancelled")
