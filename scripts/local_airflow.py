@@ -3,6 +3,7 @@
 All its state is in its home folder, so several processes can steer the same one.
 """
 
+import fcntl
 import json
 import os
 import secrets
@@ -64,6 +65,8 @@ class LocalAirflow:
         port = free_port(port)
         settings = {
             "AIRFLOW_HOME": str(self.home),
+            # With SQLite's default of 5 s, a busy moment ends the scheduler.
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home / 'airflow.db'}?timeout=30",
             "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
@@ -179,7 +182,10 @@ class LocalAirflow:
 
     def api(self, method, path, body=None, **params):
         """Return the reply, or None if there is no such thing."""
-        reply = self._client.request(method, path, json=body, params=params)
+        with (self.home / "run" / "writing").open("a") as turn:
+            if method != "GET":  # On SQLite, two writes at once can deadlock the API server.
+                fcntl.flock(turn, fcntl.LOCK_EX)
+            reply = self._client.request(method, path, json=body, params=params)
         if reply.is_error and (reply.status_code != 404 or method != "GET"):
             raise RuntimeError(f"{method} {path}: {reply.status_code} {reply.text}")
         return reply.json() if reply.is_success and reply.content else None

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from scripts.local_airflow import free_port
-from tests.support.servers import lab
+from scripts.local_airflow import LocalAirflow
+from tests.support.postgres import start_postgres, stop_postgres
 
 # Before anything imports Airflow, which reads its settings once.
 AIRFLOW_HOME = tempfile.mkdtemp(prefix="jobgrid-tests-")
@@ -22,21 +22,27 @@ os.environ |= {
 }
 
 
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        os.environ["JOBGRID_TESTS_SHARED"] = AIRFLOW_HOME  # pytest-xdist's workers inherit it.
+
+
 def pytest_unconfigure():
-    shutil.rmtree(AIRFLOW_HOME, ignore_errors=True)
+    LocalAirflow(Path(AIRFLOW_HOME, "airflow")).stop_all()
+    stop_postgres(Path(AIRFLOW_HOME))
+    if not os.environ.get("JOBGRID_TESTS_KEEP"):
+        shutil.rmtree(AIRFLOW_HOME, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
-    """The address of a PostgreSQL server of this process's own."""
-    folder = tempfile.mkdtemp(prefix="jobgrid-lab-")
-    Path(folder).chmod(0o755)
-    env = {"LAB_DIR": folder, "LAB_PG_PORT": str(free_port())}
-    try:
-        yield lab("postgres.sh", "up", env=env)["LAB_PG_URL"]
-        lab("postgres.sh", "down", env=env)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def shared_folder():
+    """A folder for all processes of this test run. JOBGRID_TESTS_KEEP=1 keeps it, with Airflow's logs."""
+    return Path(os.environ["JOBGRID_TESTS_SHARED"])
+
+
+@pytest.fixture(scope="session")
+def postgres_server(shared_folder):
+    return start_postgres(shared_folder)["LAB_PG_URL"]
 
 
 @pytest.fixture

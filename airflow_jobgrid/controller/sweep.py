@@ -13,7 +13,7 @@ from functools import partial
 
 from airflow_jobgrid.controller.surroundings import RunSnapshot, Surroundings
 from airflow_jobgrid.core import ownership
-from airflow_jobgrid.core.groups import Ending, Group, Verdict
+from airflow_jobgrid.core.groups import Ending, Group, GroupDefinition, TaskStates, Verdict
 from airflow_jobgrid.core.submissions import Submission
 from airflow_jobgrid.ledger import groups, rows
 from airflow_jobgrid.ledger import ownership as recorded
@@ -72,8 +72,8 @@ def _corrections(run: _Run, snapshot: RunSnapshot | None, now: float, grace: flo
         elif task:
             yield from _corrections_while_current(submission, task, now, grace)
     for group in reversed(run.groups):
-        if correction := _correction_of_group(group, snapshot, cleared):
-            yield partial(_unless_changed, group=group, correction=correction)
+        if corrections := list(_corrections_of_group(group, snapshot, cleared)):
+            yield partial(_unless_changed, group=group, corrections=corrections)
 
 
 def _corrections_while_current(
@@ -91,33 +91,43 @@ def _corrections_while_current(
         yield partial(recorded.learn, submission_id=submission.id, facts=news)
 
 
-def _correction_of_group(
+def _corrections_of_group(
     group: Group, snapshot: RunSnapshot | None, cleared: list[Submission]
-) -> Correction | None:
+) -> Iterator[Correction]:
     if snapshot is None:
-        return partial(
+        yield partial(
             groups.record, group_id=group.id, verdict=Verdict(Ending.CANCELLED, "its run was deleted")
         )
-    if snapshot.stint is None:
-        return None
+    if snapshot is None or snapshot.stint is None:
+        return
     definition = group.definition
     cleared_tasks = {(submission.task.task_id, submission.task.map_index): None for submission in cleared}
-    member_was_cleared = bool(definition.members_among(cleared_tasks))
-    if snapshot.stint > group.stint or member_was_cleared:
-        return partial(
-            groups.catch_up, group=group, stint=snapshot.stint, member_was_cleared=member_was_cleared
-        )
-
     states = {key: task.state for key, task in snapshot.tasks.items()}
+    tries = _member_tries(definition, snapshot, states)
+    was_cleared = bool(definition.members_among(cleared_tasks)) or (
+        group.member_tries is not None and tries > group.member_tries
+    )
+    if snapshot.stint > group.stint or was_cleared or tries != group.member_tries:
+        yield partial(groups.catch_up, group=group, stint=snapshot.stint, member_was_cleared=was_cleared)
+        yield partial(rows.update_group, group_id=group.id, member_tries=tries)
     done = states.get((definition.done_task, definition.key.map_index), "removed")
     if (
         snapshot.is_finished
         or {done, *definition.members_among(states).values()} <= ownership.FINISHED_TASK_STATES
     ):
-        return partial(groups.close_once_drained, group_id=group.id, states=states)
-    return None
+        yield partial(groups.close_once_drained, group_id=group.id, states=states)
 
 
-def _unless_changed(tx: Transaction, group: Group, correction: Correction) -> None:
+def _member_tries(definition: GroupDefinition, snapshot: RunSnapshot, states: TaskStates) -> int:
+    # A mapped task counts once, or its expansion would look like a clear.
+    tries = {
+        task_id: snapshot.tasks[task_id, index].max_tries
+        for task_id, index in sorted(definition.members_among(states))
+    }
+    return sum(tries.values())
+
+
+def _unless_changed(tx: Transaction, group: Group, corrections: list[Correction]) -> None:
     if rows.lineage(tx, group.id)[0] == group:
-        correction(tx)
+        for correct in corrections:
+            correct(tx)

@@ -71,6 +71,7 @@ class Group:
     parent_id: int | None
     definition: GroupDefinition
     stint: Stint
+    member_tries: int | None  # the sum of its members' max_tries, which clearing any of them raises
     cancel_reason: str | None
     cancelled_in: Stint | None
     verdict: Verdict | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +15,8 @@ from airflow_jobgrid.exceptions import JobCancelledError
 from airflow_jobgrid.execution.task import RunningTask
 from airflow_jobgrid.ledger import groups, rows
 from airflow_jobgrid.ledger.database import pages
+
+log = logging.getLogger(__name__)
 
 _CONFIRMATION_SECONDS = 30
 _TASKS_PER_REQUEST = 50
@@ -54,7 +57,10 @@ class Closing:
         while True:
             with self._task.ledger.read() as tx:
                 below = rows.submissions_below(tx, self._group_id)
-            if all(submission.confirmed for submission in below) or time.monotonic() > deadline:
+            if all(submission.confirmed for submission in below):
+                return below
+            if time.monotonic() > deadline:
+                log.warning("No controller has said which members were cleared, so all their jobs count")
                 return below
             self._task.ensure_controller()
             time.sleep(0.25)

@@ -10,8 +10,9 @@ from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from airflow_jobgrid import settings
 from airflow_jobgrid.core.groups import GroupDefinition, Stint
-from airflow_jobgrid.core.submissions import TaskKey, Try
+from airflow_jobgrid.core.submissions import Standing, Stop, TaskKey, Try
 from airflow_jobgrid.hosting import embedded
+from airflow_jobgrid.ledger import rows
 from airflow_jobgrid.ledger.database import Ledger
 
 if TYPE_CHECKING:
@@ -64,6 +65,13 @@ class RunningTask:
                 chain.append(group.definition_for(self.key))
             group = group.parent_group
         return chain[::-1]
+
+    def has_abandoned(self, submission_id: int) -> bool:
+        """Tell whether the controller has seen this task cleared or marked while it is still running."""
+        with self.ledger.read() as tx:
+            submission = rows.get_submission(tx, submission_id)
+        is_given_up = submission.stop is Stop.ABANDONED or submission.standing is Standing.RETIRED
+        return is_given_up and submission.task == self.key
 
     def ensure_controller(self) -> None:
         """Start a controller if there is no triggerer to have one."""

@@ -72,7 +72,7 @@ def positions(tx: Transaction, submission: Submission) -> list[int]:
 
 def describe_end(cause: str | None, exit_code: int | None, message: str | None) -> str:
     code = "" if exit_code is None else f", exit code {exit_code}"
-    return f"cause {cause}{code}" + (f": {message}" if message else "")
+    return f"cause {cause}{code}" + (f": {message.removesuffix('.')}" if message else "")
 
 
 def job_label(submission: Submission, position: int, name: str | None, item: str | None) -> str:

@@ -116,6 +116,7 @@ def _as_group(row: AnyRow) -> Group:
         parent_id=row.parent_id,
         definition=GroupDefinition(key, row.cancel_after_n_failures, row.done_task, row.member_tasks),
         stint=Stint(*row.stint),
+        member_tries=row.member_tries,
         cancel_reason=row.cancel_reason,
         cancelled_in=row.cancelled_in and Stint(*row.cancelled_in),
         verdict=row.ending and Verdict(Ending(row.ending), row.reason, row.failed_at),

@@ -65,6 +65,7 @@ groups = sa.Table(
     _required("done_task", sa.Text),
     _required("member_tasks", sa.JSON),
     _required("stint", sa.JSON),
+    sa.Column("member_tries", sa.Integer),
     sa.Column("cancel_reason", sa.Text),
     sa.Column("cancelled_in", sa.JSON(none_as_null=True)),
     sa.Column("ending", sa.Text),

@@ -23,6 +23,7 @@ OnCancel = Literal["fail", "skip"]
 
 # The controller enforces execution_timeout. Airflow's own timeout is for when there is no controller.
 _TIMEOUT_MARGIN_SECONDS = 60
+_KILL_SECONDS = 60
 
 
 def check_on_cancel(value: object) -> None:
@@ -63,6 +64,7 @@ class WaitingOperator(BaseOperator):
             self.log,
             give_up=lambda: self._is_killed or time.monotonic() >= defer_at,
         ):
+            self._let_airflow_end_an_abandoned_task(task, submission_id)
             return self.after_waiting(task, submission_id)
         if self._is_killed:
             raise AirflowException("The task was told to end. Its jobs go on only if a retry is to follow.")
@@ -81,6 +83,13 @@ class WaitingOperator(BaseOperator):
         task = RunningTask(context)
         task.ledger.require_identity(event["ledger_id"], "this worker")
         return self.after_waiting(task, event["submission_id"])
+
+    def _let_airflow_end_an_abandoned_task(self, task: RunningTask, submission_id: int) -> None:
+        """Wait for the kill that follows a clear. Ending first would turn that clear into a late retry."""
+        deadline = time.monotonic() + _KILL_SECONDS
+        if task.has_abandoned(submission_id):
+            while not self._is_killed and time.monotonic() < deadline:
+                time.sleep(0.1)
 
     def on_kill(self) -> None:
         # A kill may be a restart. The controller decides about the jobs, from the task's state.

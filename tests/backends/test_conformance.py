@@ -124,7 +124,7 @@ def test_a_failed_prolog_is_named_and_only_the_epilog_follows(driver):
 def test_an_epilog_can_spoil_a_success_and_cannot_mend_a_failure(driver, command, epilog, code):
     outcome, _ = driver.run(script=f"exit {command}", epilog=f"exit {epilog}")
     assert (outcome.cause, outcome.exit_code) == (Cause.EXIT_CODE, code)
-    assert ("epilog" in outcome.message) == bool(epilog)
+    assert ("epilog" in (outcome.message or "")) == bool(epilog)
 
 
 def test_replicas_share_a_log_and_rank_0_gives_the_result(driver):

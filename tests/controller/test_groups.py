@@ -168,6 +168,17 @@ def test_a_cancelled_group_refuses_new_jobs_until_a_member_is_cleared(grid, is_s
     assert grid.jobs("state") == ["cancelled", "running"]
 
 
+def test_clearing_an_ordinary_member_lifts_a_cancellation(grid):
+    mixed = group("g", "plain", "a", "b")
+    grid.airflow.set("plain", "success")
+    grid.submit(single(), "a", groups=[mixed])
+    grid.sweep()
+    grid.cancel(group="g")
+    grid.airflow.clear("plain")
+    grid.sweep()
+    assert grid.submission(grid.submit(single(), "b", groups=[mixed])).state == "running"
+
+
 def test_clearing_a_task_outside_lifts_nothing(grid):
     grid.submit(single(), "a", groups=[G])
     grid.submit(single(), "elsewhere")

@@ -1,8 +1,10 @@
 """The real servers of `tests/lab/`."""
 
+import fcntl
 import os
 import shlex
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,14 @@ def unavailable(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+@contextmanager
+def locked(path, mode=fcntl.LOCK_EX):
+    """Take turns with the other processes of this test run."""
+    with path.open("a") as file:
+        fcntl.flock(file, mode)
+        yield
 
 
 def lab(script, *arguments, env=None):

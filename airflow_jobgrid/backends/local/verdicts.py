@@ -29,7 +29,10 @@ CANCELLED = Failure(Cause.CANCELLED)
 def exited(who: str, code: int) -> Failure:
     """`code` is negative for a process that a signal killed."""
     if code >= 0:
-        return Failure(Cause.EXIT_CODE, f"{who} exited with code {code}.", code)
+        says_more_than_the_code = who != "The command"
+        return Failure(
+            Cause.EXIT_CODE, f"{who} exited with code {code}." if says_more_than_the_code else None, code
+        )
     try:
         name = signal.Signals(-code).name
     except ValueError:

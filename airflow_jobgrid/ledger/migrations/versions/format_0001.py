@@ -75,6 +75,7 @@ def upgrade() -> None:
         sa.Column("done_task", sa.Text(), nullable=False),
         sa.Column("member_tasks", sa.JSON(), nullable=False),
         sa.Column("stint", sa.JSON(), nullable=False),
+        sa.Column("member_tries", sa.Integer()),
         sa.Column("cancel_reason", sa.Text()),
         sa.Column("cancelled_in", sa.JSON(none_as_null=True)),
         sa.Column("ending", sa.Text()),

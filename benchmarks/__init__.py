@@ -1,0 +1,1 @@
+"""Comparisons with plainer tools. Run one with `scripts/benchmark NAME`."""

@@ -1,0 +1,44 @@
+"""Every Python example in the README and the manual runs, and the references are complete."""
+
+import re
+
+import pytest
+
+from airflow_jobgrid import Job
+from airflow_jobgrid.cli.definition import get_commands
+from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.provider import OPTIONS
+from tests.acceptance.examples import PAGES, ROOT, examples
+
+
+@pytest.mark.parametrize("name", examples())
+def test_an_example_runs(name, request):
+    code = examples()[name]
+    exec(compile(code, name, "exec"), {"__name__": name})
+    for dag_id in re.findall(r'(?:DAG\("|@dag\(.*\)\ndef )(\w+)', code):
+        assert request.getfixturevalue("airflow").trigger(dag_id).wait() == "success"
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("jobs", [*Job.parsers, *Cause]),
+        ("settings", OPTIONS),
+        ("cli", [command.name for command in get_commands()[0].subcommands]),
+    ],
+)
+def test_a_reference_names_everything(page, names):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in names if not re.search(rf"`{name}[` ]", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

@@ -1,0 +1,75 @@
+"""The package and the demo, as a stranger gets them."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from scripts.local_airflow import LocalAirflow
+from tests.acceptance.scenario import wait_until_gone
+from tests.support.servers import unavailable
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+def uv(*arguments):
+    done = subprocess.run(
+        [sys.executable, "-m", "uv", *arguments], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        unavailable(f"uv {arguments}: {done.stderr[-1000:]}")
+
+
+def test_installed_from_a_wheel_or_from_git_it_runs_an_example(tmp_path):
+    python = tmp_path / "venv" / "bin" / "python"
+    uv("venv", "--python", sys.executable, tmp_path / "venv")
+    uv("build", "--out-dir", tmp_path / "dist", ROOT)
+    (tmp_path / "dags").mkdir()
+    shutil.copy(ROOT / "dags" / "build_graph.py", tmp_path / "dags")
+    airflow = LocalAirflow(tmp_path / "airflow", python)
+
+    for runs, source in enumerate(
+        [*(tmp_path / "dist").glob("*.whl"), f"airflow-jobgrid @ git+{ROOT.as_uri()}"], 1
+    ):
+        uv(
+            "pip",
+            "install",
+            "--python",
+            python,
+            "--reinstall-package",
+            "airflow-jobgrid",
+            "apache-airflow==3.3.2",
+            source,
+        )
+        if not airflow.home.exists():
+            airflow.create(tmp_path / "dags")
+        airflow.cli("dags", "test", "build_graph")
+        jobs = json.loads(airflow.cli("jobgrid", "jobs", "-o", "json").stdout)
+        assert [job["state"] for job in jobs] == ["succeeded"] * 6 * runs
+        assert next((tmp_path / "venv").glob("lib/*/site-packages/airflow_jobgrid/py.typed"))
+
+
+@pytest.mark.alone
+def test_the_demo_runs_the_examples_and_leaves_nothing_after_ctrl_c():
+    command = [sys.executable, "-m", "scripts.demo", "--port", "0"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as demo:
+        lines = []
+        for line in demo.stdout:
+            lines.append(line)
+            if line.startswith("Open http://127.0.0.1:"):
+                break
+        family = psutil.Process(demo.pid).children(recursive=True)
+        listening = {
+            c.laddr.ip for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN
+        }
+        demo.send_signal(signal.SIGINT)
+        demo.communicate()
+    assert sum(line.endswith("as expected\n") for line in lines) == 3, "".join(lines)
+    assert listening == {"127.0.0.1"}
+    assert demo.returncode == 0
+    wait_until_gone(family)

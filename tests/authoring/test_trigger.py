@@ -1,0 +1,37 @@
+import asyncio
+
+import pytest
+
+from airflow_jobgrid import Job, JobGridHook, LocalPool, settings, triggers
+from airflow_jobgrid.triggers import SubmissionTrigger
+
+
+@pytest.fixture
+def hook(monkeypatch, ledger_url):
+    monkeypatch.setenv("AIRFLOW__JOBGRID__LEDGER_URL", ledger_url)
+    monkeypatch.setattr(triggers, "_EARLIEST_EVENT_SECONDS", 0)
+    return JobGridHook(LocalPool())
+
+
+async def fire(trigger):
+    return (await anext(trigger.run())).payload
+
+
+def test_each_trigger_fires_for_its_own_submission(hook):
+    ledger_id = settings.open_ledger().id
+    first, second = (hook.submit(Job(command=["true"])) for _ in range(2))
+
+    async def scenario():
+        waits = [asyncio.create_task(fire(SubmissionTrigger(ledger_id, id_))) for id_ in (first, second)]
+        await asyncio.to_thread(hook.cancel, submission=second)
+        assert await waits[1] == {"ledger_id": ledger_id, "submission_id": second}
+        assert not waits[0].done()
+        await asyncio.to_thread(hook.cancel, submission=first)
+        assert (await waits[0])["submission_id"] == first
+
+    asyncio.run(scenario())
+
+
+def test_a_triggerer_with_another_ledger_says_so_at_once(hook):
+    event = asyncio.run(fire(SubmissionTrigger("0123456789", 1)))
+    assert "The jobs are in ledger 0123456789, but the triggerer opened ledger" in event["error"]
