@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import XComArg
 from airflow.sdk._shared.secrets_masker import redact
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
+from airflow.sdk.definitions.context import render_template_to_string
 
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 _ITEMS_SHOWN = 20
+_TEXTS = frozenset({"script", "image", "workdir", "prolog", "epilog", "service_account", "name", "group"})
+_COLLECTIONS_OF_TEXT = frozenset({"command", "args", "env", "labels", "secrets", "mounts"})
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -60,7 +63,6 @@ class Items(ResolveMixin):
 
     def __init__(self, value: Any, *, came_from_tasks: bool = False) -> None:
         self.value = value
-        self.came_from_tasks = came_from_tasks
         self._references: list[ResolveMixin] = []
         if not came_from_tasks:
             parts = [value] if isinstance(value, ResolveMixin) else fields.leaves(list_items(value))
@@ -88,6 +90,13 @@ class Items(ResolveMixin):
         return fields.map_leaves(shown, _without_address)
 
 
+def rendered_job(job: object) -> Job:
+    """Return a `Job`, from a mapping too. Airflow renders those itself, so their secrets are found here."""
+    if not isinstance(job, Job):
+        refuse_masked("The job", job)
+    return Job.coerce(job)
+
+
 def refuse_masked(what: str, value: object, written: object = "") -> None:
     """Refuse a value that holds more of Airflow's known secrets than its author wrote out."""
     if _masked_count(value) > _masked_count(written):
@@ -103,18 +112,26 @@ def _masked_count(value: object) -> int:
 
 
 def _render(name: str, value: object, context: Context) -> object:
-    task = context["task"]
-    rendered = fields.map_leaves(
-        value, lambda p: task.render_template(p, context) if fields.is_pending(p) else p
-    )
+    task: Any = context["task"]
+    is_text = name in _TEXTS or (name in _COLLECTIONS_OF_TEXT and not isinstance(value, str))
+
+    def render_part(part: object) -> object:
+        if not fields.is_pending(part):
+            return part
+        if is_text and isinstance(part, str):  # Native rendering would turn "1.10" into 1.1.
+            template = task.dag.get_template_env(force_sandboxed=True).from_string(part)
+            return render_template_to_string(template, context)
+        return task.render_template(part, context)
+
+    rendered = fields.map_leaves(value, render_part)
     refuse_masked(f"Job({name}=...)", rendered, value)
-    if rendered is None and name in {"command", "script", "image"}:
+    if rendered is None and name in _TEXTS | _COLLECTIONS_OF_TEXT:
         raise InvalidJobError(f"Job({name}=...) comes from a task that returned nothing.")
-    return rendered
+    return fields.Null() if rendered is None and name == "input" else rendered
 
 
 def _without_address(value: object) -> object:
     """Keep memory addresses out of the serialized DAG, where they would make each parse a new version."""
     if isinstance(value, ResolveMixin) and not isinstance(value, XComArg):
         return f"<{type(value).__name__}>"
-    return str(value) if isinstance(value, XComArg) else value
+    return str(value) if isinstance(value, XComArg | fields.Null) else value

@@ -240,7 +240,9 @@ class DagRun:
     def log(self, task_id, try_number=1, map_index=-1):
         """Return a try's log, with the messages of its exceptions, as the UI would get it."""
         path = f"{self.path}/taskInstances/{task_id}/logs/{try_number}"
-        entries = self.airflow.api("GET", path, map_index=map_index, full_content=True)["content"]
+        entries = (self.airflow.api("GET", path, map_index=map_index, full_content=True) or {}).get(
+            "content", ()
+        )
         lines = (
             [e["event"], *(error["exc_value"] for error in e.get("error_detail") or ())] for e in entries
         )

@@ -32,7 +32,7 @@ def leaves(value: object) -> Iterator[object]:
         value = value.given()
     if isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and is_list(value):
         for part in value:
             yield from leaves(part)
     else:
@@ -44,14 +44,21 @@ def has_pending(value: object) -> bool:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of nested collections and values, with `change` applied to each innermost part."""
+    """Return a copy, with values as mappings of their fields, and `change` applied to each innermost part."""
     if isinstance(value, Value):
-        return type(value)(**map_leaves(value.given(), change))
+        value = value.given()
     if isinstance(value, Mapping):
         return {key: map_leaves(part, change) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [map_leaves(part, change) for part in value]
     return change(value)
+
+
+class Null:
+    """JSON's null, in a field where None would mean that it is not set."""
+
+    def __repr__(self) -> str:
+        return "None"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -200,6 +207,8 @@ def mapping_of(parse_key: Parser, parse_part: Parser) -> Parser:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, Null):
+        return None
     # Airflow hands over the results of mapped tasks as a lazy sequence.
     if isinstance(value, Sequence) and is_list(value):
         return list(value)

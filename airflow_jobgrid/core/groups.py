@@ -38,10 +38,12 @@ class GroupDefinition(NamedTuple):
 
     def members_among(self, states: TaskStates) -> TaskStates:
         members, own_index = set(self.member_tasks), self.key.map_index
+        # A member that Airflow never expanded, because of a failure or a skip before it, has the index -1.
         return {
             (task_id, index): state
             for (task_id, index), state in states.items()
-            if task_id in members and own_index in {-1, index}
+            if task_id in members
+            and (own_index in {-1, index} or (index == -1 and (task_id, own_index) not in states))
         }
 
 

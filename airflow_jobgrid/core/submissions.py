@@ -155,9 +155,9 @@ class Submission:
 
     @property
     def failures_for_group(self) -> int:
-        """The failures that count toward a group's limit: those that no retry will redo."""
+        """The failures that count toward a group's limit: an operator's, that no retry will redo."""
         stand = self.last_try or self.state is GroupState.SUCCEEDED
-        return self.counts.failed if stand and self.standing is Standing.CURRENT else 0
+        return self.counts.failed if stand and self.standing is Standing.CURRENT and not self.slot else 0
 
     def is_overdue(self, now: float) -> bool:
         return not self.is_complete and self.policy.deadline is not None and now >= self.policy.deadline

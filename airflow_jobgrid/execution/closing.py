@@ -74,16 +74,18 @@ class Closing:
             states |= {(task_id, -1): state for task_id, state in self._ask_airflow(page).items()}
         # Airflow appends a map index to the id, which is unambiguous only for one task at a time.
         for task_id in mapped:
-            for key, state in self._ask_airflow([task_id]).items():
+            own_index = self._definition.key.map_index
+            found = own_index >= 0 and self._ask_airflow([task_id], own_index)
+            for key, state in (found or self._ask_airflow([task_id])).items():
                 states[task_id, int(key.removeprefix(task_id).removeprefix("_") or -1)] = state
         return self._definition.members_among(states)
 
-    def _ask_airflow(self, task_ids: Collection[str]) -> dict[str, str | None]:
-        dag_id, run_id, _, map_index = self._definition.key
+    def _ask_airflow(self, task_ids: Collection[str], map_index: int | None = None) -> dict[str, str | None]:
+        dag_id, run_id, _, _ = self._definition.key
         found = self._task.instance.get_task_states(
             dag_id=dag_id,
             run_ids=[run_id],
             task_ids=list(task_ids),
-            map_index=None if map_index < 0 else map_index,
+            map_index=map_index,
         )
         return dict(found.get(run_id, {}))

@@ -6,8 +6,10 @@ import logging
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
+from airflow.sdk.serde import serialize
 
 from airflow_jobgrid import settings
+from airflow_jobgrid.core.output import printable
 from airflow_jobgrid.core.quantities import format_size, parse_size
 from airflow_jobgrid.core.states import GroupState
 from airflow_jobgrid.core.submissions import Stop, Submission
@@ -45,13 +47,24 @@ def _results_for_xcom(tx: Transaction, submission: Submission, summary: dict[str
     size, limit = results.total_size(tx, submission), settings.parsed("max_xcom_size", parse_size)
     summary["results_pushed"] = size <= limit
     if size <= limit:
-        return results.read(tx, submission)
+        return _fit_for_xcom(results.read(tx, submission), submission)
     log.warning(
         "The results are %s, which is more than [jobgrid] max_xcom_size (%s), so they are not pushed. "
         "Read them with JobGridHook().results(%d, offset=..., limit=...).",
         *(format_size(size), format_size(limit), submission.id),
     )
     return None
+
+
+def _fit_for_xcom(value: Any, submission: Submission) -> Any:
+    try:
+        serialize(value)
+    except AttributeError as error:  # how Airflow refuses keys such as __classname__
+        raise AirflowFailException(
+            f"XCom cannot carry a result ({printable(str(error), 200)}). Rename that key, or read the "
+            f"results with JobGridHook().results({submission.id})."
+        ) from None
+    return value
 
 
 def _error(tx: Transaction, submission: Submission, *, skip: bool) -> BaseException:

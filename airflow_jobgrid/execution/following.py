@@ -16,7 +16,7 @@ from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import submissions
 
 _FAILURES_SHOWN = 5
-_MOST_LINES_AT_ONCE = 2000
+_MOST_LINES_AT_ONCE, _LINES_PER_SECOND, _FEWEST_LINES = 2000, 100, 20
 _PROGRESS_SECONDS = 10
 _UNFINISHED_LINE_SECONDS = 5
 _UNSERVED_SECONDS = 15  # a controller gets this long to start, or to take over
@@ -53,7 +53,7 @@ class Follower:
         self._served_at: float | None = None
         self._reasons_said: dict[str, float] = {}
         self._progress_said: tuple[Counts, float] | None = None
-        self._output_said_at = 0.0
+        self._output_said_at = self._lines_paid_until = 0.0
 
     @property
     def place(self) -> dict[str, Any]:
@@ -154,9 +154,17 @@ class Follower:
             self._look_again_at = self._output_said_at + _UNFINISHED_LINE_SECONDS
         place.offset = chunks[-1].end - unfinished
         lines = display_lines(output[: len(output) - unfinished])
-        if (left_out := len(lines) - _MOST_LINES_AT_ONCE) > 0:
-            note = f"[jobgrid: {left_out:,} lines are not shown; see `airflow jobgrid logs {job_id}`]"
-            lines[_MOST_LINES_AT_ONCE // 2 : -_MOST_LINES_AT_ONCE // 2] = [note]
+        return self._within_allowance(lines, job_id, now)
+
+    def _within_allowance(self, lines: list[str], job_id: int, now: float) -> list[str]:
+        """Cut the middle out of a flood, which Airflow's logging could not keep up with."""
+        self._lines_paid_until = max(self._lines_paid_until, now - _MOST_LINES_AT_ONCE / _LINES_PER_SECOND)
+        half = max(_FEWEST_LINES, int((now - self._lines_paid_until) * _LINES_PER_SECOND)) // 2
+        if (left_out := len(lines) - 2 * half) > 0:
+            lines[half:-half] = [
+                f"[jobgrid: {left_out:,} lines are not shown; see `airflow jobgrid logs {job_id}`]"
+            ]
+        self._lines_paid_until += len(lines) / _LINES_PER_SECOND
         return lines
 
 

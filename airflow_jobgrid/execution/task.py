@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -31,7 +32,8 @@ class RunningTask:
 
     @property
     def is_test_run(self) -> bool:
-        return bool(self._run.triggering_user_name == "dag_test")
+        """Whether this is `airflow dags test` or `airflow tasks test`."""
+        return self._run.triggering_user_name == "dag_test" or "AIRFLOW_TEST_MODE" in os.environ
 
     @cached_property
     def ledger(self) -> Ledger:

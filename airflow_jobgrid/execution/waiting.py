@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.4
 _FIRST_POLL_SECONDS = 0.05
+# The triggerer drops the lines that it has not yet written when a trigger fires, so they must not pile up.
+_SECONDS_PER_LINE = 0.002
 
 
 class Update(NamedTuple):
@@ -88,7 +90,7 @@ class SharedPoll:
                     raise update
                 for line in update.lines:
                     yield line
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(_SECONDS_PER_LINE)
                 if update.is_complete:
                     return
         finally:

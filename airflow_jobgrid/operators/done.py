@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import get_current_context
+from airflow.sdk.definitions._internal.contextmanager import DagContext
 
 from airflow_jobgrid.operators.waiting import WaitingOperator
 
@@ -19,17 +20,22 @@ class JobGroupDoneOperator(WaitingOperator):
 
     custom_operator_name = "JobGroup"
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._on_failure_fail_dagrun = self.dag.fail_fast
+
     @property
     def is_teardown(self) -> bool:
-        """Look like a teardown to other running tasks, and like an ordinary task to the scheduler.
+        """Look like a teardown to whatever skips all other tasks: short circuits, and `fail_fast`.
 
-        A short circuit skips everything after it except teardowns, and a skipped `done` would hide a
-        failed member. A real teardown will not do: `>>` bypasses it, and so does a run's outcome.
+        A skipped `done` would hide a failed member. It is not a teardown throughout, because `>>` passes
+        over those, and because they run even when their run is marked failed.
         """
         try:
             return get_current_context()["task"].task_id != self.task_id
         except RuntimeError:
-            return False
+            dag = self.get_dag()
+            return bool(dag and dag.fail_fast and DagContext.get_current() is not dag)
 
     @is_teardown.setter
     def is_teardown(self, _value: bool) -> None:

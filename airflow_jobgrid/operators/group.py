@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Generator, Iterator
+from typing import Any, Self, cast
 
 import attrs
 from airflow.sdk import BaseOperator, TaskGroup, TriggerRule
@@ -69,6 +69,13 @@ class JobGroup(TaskGroup):
             )
         return super().add(task)
 
+    def get_leaves(self) -> Generator[BaseOperator, None, None]:
+        # Airflow would pass over a `done` that is a teardown.
+        if self._done_task_id and not self._is_open:
+            yield cast("BaseOperator", self.dag.get_task(self._done_task_id))
+        else:
+            yield from super().get_leaves()
+
     def definition_for(self, task: TaskKey) -> GroupDefinition:
         """Describe the instance of this group that a task inside it belongs to.
 
@@ -78,12 +85,18 @@ class JobGroup(TaskGroup):
         key = GroupKey(
             task.dag_id, task.run_id, str(self.group_id), task.map_index if done.get_needs_expansion() else -1
         )
-        members = [member.task_id for member in self if member is not done and not isinstance(member, _Relay)]
+        members = [member.task_id for member in self if member is not done and type(member) is not _Relay]
+        for task_id in set(members) - done.get_flat_relative_ids(upstream=True):
+            raise InvalidJobError(
+                f"{task_id} was added to {self.group_id} after its `with` block. Move it inside."
+            )
         return GroupDefinition(
             key, Policy.checked(self.cancel_after_n_failures).cancel_after_n_failures, done.task_id, members
         )
 
     def _end_in_done(self) -> None:
+        if not any(_direct_members(self)):
+            self._create_empty_task(_Placeholder, "empty")
         done = self.dag.get_task(self._done_task_id) if self._done_task_id else self._create_done()
         for member in list(_direct_members(self)):
             if member is done:
@@ -91,8 +104,8 @@ class JobGroup(TaskGroup):
             if not (member.is_setup or member.inherits_from_skipmixin):
                 member.set_downstream(done)
             elif not self._has_sole_follower(member):
-                task_id = f"after_{member.task_id.removeprefix(f'{self.group_id}.')}".replace(".", "_")
-                relay = _Relay(task_id=task_id, trigger_rule=TriggerRule.ALL_SUCCESS, **_UNCONDITIONAL)
+                name = member.task_id.removeprefix(f"{self.group_id}.").replace(".", "_")
+                relay = self._create_empty_task(_Relay, f"after_{name}")
                 member.set_downstream(relay)
                 relay.set_downstream(done)
         # `group >> x` inside the block ran before there was a `done` to link.
@@ -102,16 +115,19 @@ class JobGroup(TaskGroup):
             done.set_downstream(self.dag.task_group_dict[str(group_id)].roots)
 
     def _create_done(self) -> Any:
-        task_id = f"{self.group_id}.done"
-        if task_id in self.children:
+        if f"{self.group_id}.done" in self.children:
             raise InvalidJobError(f"The group {self.group_id} ends in its own task named done. Rename yours.")
         # No setup is ever directly before it, so this is `all_done` in a form that fail_fast accepts.
         rule = TriggerRule.ALL_DONE_SETUP_SUCCESS if self.dag.fail_fast else TriggerRule.ALL_DONE
-        done = JobGroupDoneOperator(
-            task_id="done" if self.prefix_group_id else task_id, trigger_rule=rule, **_UNCONDITIONAL
-        )
+        done = JobGroupDoneOperator(task_id=self._own_task_id("done"), trigger_rule=rule, **_UNCONDITIONAL)
         self._done_task_id = done.task_id
         return done
+
+    def _create_empty_task(self, kind: type[BaseOperator], name: str) -> BaseOperator:
+        return kind(task_id=self._own_task_id(name), trigger_rule=TriggerRule.ALL_SUCCESS, **_UNCONDITIONAL)
+
+    def _own_task_id(self, name: str) -> str:
+        return name if self.prefix_group_id else f"{self.group_id}.{name}"
 
     def _has_sole_follower(self, member: Any) -> bool:
         """Tell whether some task in the group cannot finish before `member` has."""
@@ -132,6 +148,10 @@ class _Relay(BaseOperator):
 
     def execute(self, context: Any) -> None:
         pass
+
+
+class _Placeholder(_Relay):
+    """The member of a group that has none, so that a failure or a skip before the group reaches `done`."""
 
 
 def _direct_members(group: TaskGroup) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.spec import JobSpec
 from airflow_jobgrid.core.submissions import Policy
 from airflow_jobgrid.operators.waiting import WaitingOperator
-from airflow_jobgrid.templating import Items, Job, refuse_masked
+from airflow_jobgrid.templating import Items, Job, refuse_masked, rendered_job
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
@@ -105,9 +105,11 @@ class JobOperator(SubmittingOperator):
         self.job = job
         if not fields.has_pending(job):
             self.make_plan(self._check_early)
+        elif isinstance(job, Job):
+            plan.refuse_graph_fields(job)
 
     def make_plan(self, check: plan.Check) -> plan.Plan:
-        return plan.plan_single(Job.coerce(self.job), check)
+        return plan.plan_single(rendered_job(self.job), check)
 
 
 class JobArrayOperator(SubmittingOperator):
@@ -127,12 +129,13 @@ class JobArrayOperator(SubmittingOperator):
         self.items = Items(items)
         if not fields.has_pending(job):
             plan.plan_array(Job.coerce(job), self.items.sample(), self._check_early)
+        elif isinstance(job, Job):
+            plan.refuse_graph_fields(job)
 
     def make_plan(self, check: plan.Check) -> plan.Plan:
         listed = plan.list_items(self.items.value)
-        if self.items.came_from_tasks:
-            refuse_masked("items", listed)
-        return plan.plan_array(Job.coerce(self.job), listed, check)
+        refuse_masked("items", listed)
+        return plan.plan_array(rendered_job(self.job), listed, check)
 
 
 class JobGraphOperator(SubmittingOperator):
@@ -152,4 +155,4 @@ class JobGraphOperator(SubmittingOperator):
             plan.check_graph(Job.coerce_all(jobs))
 
     def make_plan(self, check: plan.Check) -> plan.Plan:
-        return plan.plan_graph(Job.coerce_all(self.jobs), check)
+        return plan.plan_graph(fields.list_of(rendered_job)(self.jobs), check)

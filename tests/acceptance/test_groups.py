@@ -80,6 +80,13 @@ def test_skipping_never_hides_a_failed_member(start, dag_id):
     assert run.states["group.done"] == "failed"
 
 
+def test_mapped_and_empty_groups_pass_on_a_failure_before_them(start):
+    run = start("starved_groups")
+    assert run.wait() == "failed"
+    assert run.verdicts() == {"each.group[0]": "failed", "empty": "failed"}
+    assert run.states["ordinary"] == "upstream_failed"
+
+
 def test_each_mapped_group_has_its_own_verdict(start):
     run = start("mapped")
     assert run.wait() == "failed"
@@ -150,7 +157,7 @@ def test_a_member_marked_successful_counts_as_successful(start):
     assert run.verdicts() == {"group": "succeeded"}
 
 
-def test_the_controller_closes_a_group_whose_done_fail_fast_skipped(start):
+def test_fail_fast_stops_the_siblings_and_done_still_fails_the_run(start):
     run = start("fail_fast_fails")
     sibling = run.processes("group.sibling")
     run.wait_for("group.sibling", "deferred")

@@ -24,6 +24,12 @@ def test_a_shared_job_renders_for_each_task_and_data_stays_data(start):
     assert run.xcom("mapped", map_index=1) == ["mapped|{{ not rendered }}|b"]
 
 
+def test_native_rendering_leaves_text_alone_and_no_result_is_a_null_input(start):
+    run = start("native")
+    assert run.wait() == "success"
+    assert run.xcom("job") == ["1.10 b", None]
+
+
 def test_a_graph_returns_results_by_name_and_always_cleans_up(start):
     run = start("graph")
     assert run.wait() == "success"
@@ -59,6 +65,7 @@ def test_mistakes_get_clear_errors(start):
     assert run.tasks["million"]["try_number"] == 1
     assert "Job(memory=...): '8 bushels' has an unknown unit" in run.log("unit")
     assert "Job(env=...) holds a value that Airflow masks as a secret" in run.log("leak")
+    assert "masks as a secret" in run.log("leak_in_dict")
     assert [row["task_id"] for row in run.jobs()] == ["malformed"]
 
 

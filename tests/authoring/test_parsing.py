@@ -165,6 +165,19 @@ def test_a_group_may_be_entered_again_but_takes_no_task_from_outside(dag):
         JobOperator(task_id="c", job=TRUE, task_group=group)
 
 
+def test_done_is_a_teardown_to_the_scheduler_of_a_fail_fast_dag_but_is_not_bypassed():
+    with DAG("example", fail_fast=True) as dag:
+        with TaskGroup("outer") as outer, JobGroup("g"):
+            source()
+        outer >> JobOperator(task_id="after", job=TRUE)
+    done = DagSerialization.from_dict(DagSerialization.to_dict(dag)).get_task("outer.g.done")
+    assert (done.is_teardown, done.on_failure_fail_dagrun, done.downstream_task_ids) == (
+        True,
+        True,
+        {"after"},
+    )
+
+
 def test_a_member_cannot_be_named_done(dag):
     with pytest.raises(InvalidJobError, match="Rename yours"), JobGroup("g"):
         JobOperator(task_id="done", job=TRUE)
@@ -172,7 +185,7 @@ def test_a_member_cannot_be_named_done(dag):
 
 def build():
     with DAG("example", default_args={"backend": LocalPool("a")}, params={"n": 1}) as dag:
-        job = Job(command=["echo", source(), dag.param("n")], retry=Retry(failures=1))
+        job = Job(command=["echo", source(), dag.param("n")], retry=Retry(failures=dag.param("n")))
 
         @task_group
         def each(value):

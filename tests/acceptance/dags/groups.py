@@ -77,6 +77,23 @@ with scenario("mapped"):
     with JobGroup("members"):
         JobOperator.partial(task_id="job").expand(job=[Job(command=["true"]), Job(command=["true"])])
 
+with scenario("starved_groups"):
+
+    @task
+    def codes():
+        return [0]
+
+    @task_group
+    def each(code):
+        with JobGroup("group"):
+            JobOperator(task_id="job", job=Job(command=["echo", code]))
+
+    with JobGroup("empty") as empty:
+        pass
+    before, after, mapped = broken(), ordinary(), each.expand(code=codes())
+    before >> mapped >> after
+    before >> empty >> after
+
 with scenario("limit"):
     with JobGroup("group", cancel_after_n_failures=1):
         JobArrayOperator(

@@ -59,6 +59,19 @@ with scenario("mistakes", default_args={"retries": 0}):
     JobArrayOperator(task_id="million", job=Job(command=["true"]), items=too_many(), retries=2)
     JobOperator(task_id="unit", job=Job(command=["true"], memory="{{ 8 }} bushels"))
     JobOperator(task_id="leak", job=Job(command=["true"], env={"P": "{{ conn.warehouse.password }}"}))
+    JobOperator(task_id="leak_in_dict", job={"script": "true", "env": {"P": "{{ conn.warehouse.password }}"}})
+
+with scenario("native", render_template_as_native_obj=True, params={"version": "1.10", "words": ["a", "b"]}):
+    nothing = run("nothing", "true")
+    JobOperator(
+        task_id="job",
+        job=Job(
+            script='echo "[\\"$VERSION $2\\", $(cat "$JOBGRID_INPUT")]" > "$JOBGRID_RESULT"',
+            args="{{ params.words }}",
+            env={"VERSION": "{{ params.version }}"},
+            input=nothing.output,
+        ),
+    )
 
 with scenario("noise"):
     run("binary", r"printf 'caf\351 \377\376\000 end\n'")
