@@ -10,6 +10,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from airflow_jobgrid.backends.kubernetes.checks import PodCheck as PodCheck
+    from airflow_jobgrid.backends.kubernetes.config import Kubernetes as Kubernetes
     from airflow_jobgrid.backends.local.config import LocalPool as LocalPool
     from airflow_jobgrid.core.capacity import Capacity as Capacity
     from airflow_jobgrid.core.capacity import Rates as Rates
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from airflow_jobgrid.templating import Job as Job
 
 _NAMES_BY_MODULE = {
+    "backends.kubernetes.checks": ["PodCheck"],
+    "backends.kubernetes.config": ["Kubernetes"],
     "backends.local.config": ["LocalPool"],
     "core.capacity": ["Capacity", "Rates"],
     "core.errors": ["InvalidJobError", "JobGridError"],

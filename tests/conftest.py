@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from scripts.local_airflow import LocalAirflow
+from tests.support.kubernetes import Namespace, start_cluster, stop_cluster
 from tests.support.postgres import start_postgres, stop_postgres
 
 # Before anything imports Airflow, which reads its settings once.
@@ -30,6 +31,7 @@ def pytest_configure(config):
 def pytest_unconfigure():
     LocalAirflow(Path(AIRFLOW_HOME, "airflow")).stop_all()
     stop_postgres(Path(AIRFLOW_HOME))
+    stop_cluster(Path(AIRFLOW_HOME))
     if not os.environ.get("JOBGRID_TESTS_KEEP"):
         shutil.rmtree(AIRFLOW_HOME, ignore_errors=True)
 
@@ -54,6 +56,19 @@ def postgres_url(postgres_server):
         connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
     engine.dispose()
     return f"{postgres_server}?options=-csearch_path%3D{schema}"
+
+
+@pytest.fixture(scope="session")
+def cluster(shared_folder):
+    return start_cluster(shared_folder)
+
+
+@pytest.fixture
+def namespace(cluster):
+    """A Kubernetes namespace of the test's own, in which it must leave no pod."""
+    namespace = Namespace(cluster)
+    yield namespace
+    namespace.wait_until_empty()
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

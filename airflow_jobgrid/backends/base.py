@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -78,6 +78,7 @@ class BackendContext:
     ledger_id: str
     lease_token: int  # grows with every new holder
     state_dir: Path  # for this ledger and target alone, on this machine; may not exist yet
+    connection: Callable[[str], Mapping[str, str] | None]  # an Airflow connection's fields and extras, by id
 
 
 class Launch(NamedTuple):

@@ -133,7 +133,12 @@ class Driver:
             return report
         mask = self._secrets.mask(self._live[name].spec)
         if isinstance(report, Progress):
-            return report._replace(reason=report.reason and printable(mask.apply_to_text(report.reason)))
+            issue = report.issue and report.issue._replace(
+                message=printable(mask.apply_to_text(report.issue.message))
+            )
+            return report._replace(
+                reason=report.reason and printable(mask.apply_to_text(report.reason)), issue=issue
+            )
         message = report.message and printable(mask.apply_to_text(report.message))
         return report._replace(message=message, result=mask.apply_to_result(report.result))
 
@@ -148,6 +153,8 @@ class Driver:
             if report is Unstarted.UNKNOWN and not job.stop_cause:
                 actions.launch.append(name)
                 continue
+            if isinstance(report, Progress):
+                attempt.phase = report.phase
             batch.hold(job)
             batch.apply(_as_event(job, report))
             self._handles[name] = job.handle
@@ -159,7 +166,7 @@ class Driver:
         for name, attempt in self._live.items():
             if attempt.job.due_at and attempt.job.due_at <= tx.now and name not in self._unrecorded:
                 batch.hold(attempt.job)
-                batch.apply(lifecycle.overdue(attempt.job, attempt.spec))
+                batch.apply(lifecycle.overdue(attempt.job, attempt.spec, attempt.phase))
         settling.settle(tx, batch.write())
         self._dispatcher.note_successes(successes, tx.now)
 

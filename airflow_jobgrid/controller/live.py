@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 from airflow_jobgrid.core.lifecycle import JobRecord
 from airflow_jobgrid.core.spec import JobSpec
+from airflow_jobgrid.core.states import Phase
 
 
 @dataclass(slots=True)
 class LiveAttempt:
     job: JobRecord
     spec: JobSpec  # before its item is filled in
+    phase: Phase | None = None
     log_copied: int = 0
     told_to_stop: bool = False
 

@@ -108,7 +108,7 @@ class Controller:
     def _drive(self, lease: Lease) -> bool:
         """Drive a target until it has been idle for a while, or we stop. Tell whether it is idle."""
         folder = self._settings.state_dir / self._ledger.id / quote(lease.target, safe="")
-        context = BackendContext(self._ledger.id, lease.token, folder)
+        context = BackendContext(self._ledger.id, lease.token, folder, self._surroundings.connection)
         with closing(self._config(lease).connect(context)) as backend:
             driver = Driver(self._ledger, lease, backend, self._surroundings, self._settings)
             busy_at = time.monotonic()

@@ -55,6 +55,7 @@ class JobRecord:
     finished_at: float | None = None
     due_at: float | None = None  # when the attempt must have started or, once it has, ended
     stop_cause: Cause | None = None
+    stop_retryable: bool = False
     cause: Cause | None = None
     exit_code: int | None = None
     message: str | None = None  # why it waits, is being stopped, or ended
@@ -110,14 +111,15 @@ def parent_finished(job: JobRecord, parent: JobRecord, now: float) -> Change | N
     return Change(EventKind.JOB_UNBLOCKED)
 
 
-def overdue(job: JobRecord, spec: JobSpec) -> events.Overdue:
+def overdue(job: JobRecord, spec: JobSpec, phase: Phase | None = None) -> events.Overdue:
     """Return the event for an attempt whose `due_at` has passed."""
     if job.state is JobState.RUNNING:
         message = f"it ran past its timeout of {format_duration(spec.timeout or 0)}"
         return events.Overdue(job.id, job.launches, Cause.TIMEOUT, message)
     message = f"it did not start within its start_timeout of {format_duration(spec.start_timeout or 0)}"
     reason = f": {job.message}" if job.message else ""
-    return events.Overdue(job.id, job.launches, Cause.STUCK_STARTING, message + reason)
+    cause = Cause.UNSCHEDULABLE if phase is Phase.SCHEDULING else Cause.STUCK_STARTING
+    return events.Overdue(job.id, job.launches, cause, message + reason)
 
 
 def _launch(job: JobRecord, now: float) -> Change:
@@ -142,12 +144,14 @@ def _progress(job: JobRecord, progress: Progress, spec: JobSpec, now: float) -> 
         job.started_at = progress.started_at or now
     if job.stop_cause:
         return Change(kind)
+    if progress.issue:
+        return _stop(job, *progress.issue)
     if progress.reason and progress.reason != job.message:
         kind = kind or EventKind.JOB_WAITING
     job.message = progress.reason
     if job.started_at is not None:
         job.due_at = spec.timeout and job.started_at + spec.timeout
-    elif progress.phase is Phase.STARTING:
+    elif progress.phase is not Phase.WAITING:
         job.due_at = job.due_at or (spec.start_timeout and now + spec.start_timeout)
     else:
         job.due_at = None
@@ -157,7 +161,7 @@ def _progress(job: JobRecord, progress: Progress, spec: JobSpec, now: float) -> 
 def _withdraw(job: JobRecord, spec: JobSpec, now: float) -> Change | None:
     if job.state is JobState.RUNNING:
         return None
-    if job.stop_cause is Cause.STUCK_STARTING:  # A free requeue would repeat its start_timeout for ever.
+    if job.stop_cause not in {None, Cause.CANCELLED}:  # A free requeue would get stuck again, for ever.
         return _end(job, Outcome(Cause.CANCELLED, now), spec, now)
     job.attempts -= 1
     if job.stop_cause is Cause.CANCELLED:
@@ -177,8 +181,8 @@ def _cancel(job: JobRecord, reason: str, now: float) -> Change | None:
     return _stop(job, Cause.CANCELLED, reason)
 
 
-def _stop(job: JobRecord, cause: Cause, message: str) -> Change:
-    job.stop_cause, job.message, job.due_at = cause, message, None
+def _stop(job: JobRecord, cause: Cause, message: str, retryable: bool = False) -> Change:
+    job.stop_cause, job.stop_retryable, job.message, job.due_at = cause, retryable, message, None
     return Change(EventKind.JOB_STOPPING)
 
 
@@ -208,8 +212,11 @@ def _end(job: JobRecord, reported: Outcome, spec: JobSpec, now: float) -> Change
 def _interpret(job: JobRecord, outcome: Outcome) -> tuple[Outcome, str | None]:
     """Add what the backend cannot know: why it was told to stop, and whether the result is good."""
     cause, message, result = outcome.cause, outcome.message, None
-    if cause is Cause.CANCELLED and job.stop_cause:
+    started_at, node = outcome.started_at or job.started_at, outcome.node or job.node
+    if cause in {Cause.CANCELLED, Cause.EXTERNALLY_DELETED} and job.stop_cause:
         cause, message = job.stop_cause, job.message
+        # An attempt that did start before the stop reached it is not run again for free.
+        outcome = outcome._replace(retryable=job.stop_retryable and started_at is None)
     elif cause is Cause.CANCELLED:
         cause, message = Cause.EXTERNALLY_DELETED, message or "something other than jobgrid stopped it"
     elif cause is None:
@@ -217,7 +224,6 @@ def _interpret(job: JobRecord, outcome: Outcome) -> tuple[Outcome, str | None]:
             result = read_result(outcome.result)
         except InvalidJobError as error:
             cause, message = Cause.BAD_RESULT, str(error)
-    started_at, node = outcome.started_at or job.started_at, outcome.node or job.node
     return outcome._replace(cause=cause, message=message, started_at=started_at, node=node), result
 
 

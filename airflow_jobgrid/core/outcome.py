@@ -13,14 +13,23 @@ from airflow_jobgrid.core.states import Cause, Phase
 MAX_RESULT_BYTES = 2**20
 
 
+class Issue(NamedTuple):
+    """Why a backend gives up on an attempt that has not started. The ledger keeps it, and has it stopped."""
+
+    cause: Cause
+    message: str
+    retryable: bool
+
+
 class Progress(NamedTuple):
     """An attempt that has not ended."""
 
     phase: Phase
-    handle: str  # the backend's own id for it; it comes back through `observe` once the ledger has it
+    handle: str | None  # the backend's own id for it; it comes back through `observe` once the ledger has it
     reason: str | None = None  # why it is not running
     node: str | None = None
     started_at: float | None = None
+    issue: Issue | None = None
 
 
 class Outcome(NamedTuple):

@@ -84,6 +84,12 @@ class JobSpec:
             gpu=self.gpu * self.replicas,
         )
 
+    @property
+    def texts(self) -> dict[str, str]:
+        """What reaches the job as files, by role."""
+        texts = {"script": self.script, "prolog": self.prolog, "epilog": self.epilog, "input": self.input}
+        return {role: text for role, text in texts.items() if text is not None}
+
     @cached_property
     def _uses_item(self) -> bool:
         texts = [*self.command, *self.args, *self.env.values(), *self.resources_by_item.values()]

@@ -42,6 +42,7 @@ class Phase(StrEnum):
     """How far a backend has got with an attempt that has not ended."""
 
     WAITING = "waiting"  # for capacity or quota, which counts toward no time limit
+    SCHEDULING = "scheduling"  # as STARTING, but no machine has been found that could hold it
     STARTING = "starting"
     RUNNING = "running"
 

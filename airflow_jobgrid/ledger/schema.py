@@ -161,6 +161,7 @@ jobs = sa.Table(
     sa.Column("finished_at", sa.Double),
     sa.Column("due_at", sa.Double),
     sa.Column("stop_cause", sa.Text),
+    sa.Column("stop_retryable", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("cause", sa.Text),
     sa.Column("exit_code", sa.Integer),
     sa.Column("message", sa.Text),

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from scripts.local_airflow import LocalAirflow
-from tests.acceptance.examples import examples
+from tests.acceptance.examples import ROOT, examples
 from tests.acceptance.scenario import DAGS, PASSWORD, Scenario
 from tests.support.postgres import has_postgres, start_postgres
 from tests.support.servers import locked
@@ -42,6 +42,7 @@ def shared_airflow(shared_folder):
     with locked(shared_folder / "starting", fcntl.LOCK_EX):
         if not airflow.home.exists():
             dags = shutil.copytree(DAGS, shared_folder / "dags")
+            shutil.copy(ROOT / "dags" / "checksums_on_kubernetes.py", dags)
             for name, code in examples().items():
                 (dags / f"{name}.py").write_text(code)
             airflow.create(dags, env=ENVIRONMENT | metadata_database(shared_folder)).start_all()

@@ -1,6 +1,8 @@
 import pytest
 
+from tests.backends.driver import Driver
 from tests.backends.local.support import fake_engines, local_pool
+from tests.support.kubernetes import BUSYBOX
 from tests.support.servers import lab
 
 
@@ -22,7 +24,16 @@ def podman(podman_lab, tmp_path, monkeypatch):
         yield driver
 
 
-@pytest.fixture(params=["host", "podman"])
+@pytest.fixture
+def kubernetes(namespace, tmp_path):
+    driver = Driver(namespace.backend(), tmp_path, namespace.connections, image=BUSYBOX, workdir="/tmp")
+    yield driver
+    driver.observe()
+    driver.backend.release({*driver.live, *driver.reports})
+    driver.backend.close()
+
+
+@pytest.fixture(params=["host", "podman", "kubernetes"])
 def driver(request):
     """Each backend in turn. To add one, name a fixture here that yields its `Driver`."""
     return request.getfixturevalue(request.param)

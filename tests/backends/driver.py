@@ -29,7 +29,9 @@ def result_of(outcome):
 
 
 class Driver:
-    def __init__(self, config, state_dir, **job_defaults):
+    def __init__(self, config, state_dir, connections=None, ledger_id="test-ledger", **job_defaults):
+        self.ledger_id = ledger_id
+        self.connections = connections or {}
         self.config = config
         self.state_dir = state_dir
         self.job_defaults = job_defaults
@@ -40,7 +42,9 @@ class Driver:
         self.backend = self.connect(self.lease_token)
 
     def connect(self, lease_token):
-        return self.config.connect(BackendContext("test-ledger", lease_token, self.state_dir))
+        return self.config.connect(
+            BackendContext(self.ledger_id, lease_token, self.state_dir, self.connections.get)
+        )
 
     def take_over(self):
         """Become the next controller, and return the client of the last, still open."""
@@ -60,7 +64,9 @@ class Driver:
         values = secret_values or {}
         secrets = {secret: values[secret.ref] for secret in spec.secrets if secret.ref in values}
         owner = {"dag_id": "dag", "run_id": "run", "task_id": "task"}
-        launch = Launch(f"test-{uuid.uuid4().hex[:12]}", spec, self.config, variables or {}, secrets, owner)
+        launch = Launch(
+            f"jg-test-{uuid.uuid4().hex[:12]}", spec, self.config, variables or {}, secrets, owner
+        )
         self.live[launch.name] = None
         return launch
 

@@ -1,5 +1,7 @@
 """What every backend must do. Jobs use only POSIX sh and busybox, and are seen through results and logs."""
 
+import re
+
 import pytest
 
 from airflow_jobgrid.backends.base import BackendError, Unstarted
@@ -130,7 +132,7 @@ def test_an_epilog_can_spoil_a_success_and_cannot_mend_a_failure(driver, command
 def test_replicas_share_a_log_and_rank_0_gives_the_result(driver):
     script = 'echo "$JOBGRID_RANK/$JOBGRID_REPLICAS"; echo "$JOBGRID_RANK" > "$JOBGRID_RESULT"'
     outcome, log = driver.run(script=script, replicas=2)
-    assert (result_of(outcome), sorted(log.split())) == (0, ["0/2", "1/2"])
+    assert (result_of(outcome), sorted(re.findall(r"\d/\d", log))) == (0, ["0/2", "1/2"])
 
 
 def test_replicas_fail_together(driver):

@@ -18,7 +18,6 @@ from airflow_jobgrid.core.capacity import Limits
 from airflow_jobgrid.core.outcome import MAX_RESULT_BYTES, Outcome
 from airflow_jobgrid.core.states import Cause, Phase
 
-_TEXT_FIELDS = ("script", "prolog", "epilog", "input")
 _MOST_TEXTS = 1000
 _MOST_TEXT_LENGTH = 128 * 2**20
 
@@ -83,12 +82,11 @@ class LocalBackend(Backend):
         spec = launch.spec
         pool = launch.config if isinstance(launch.config, LocalPool) else LocalPool()
         image = spec.image if pool.containers else None
-        texts = {role: getattr(spec, role) for role in _TEXT_FIELDS}
         return Plan(
             request=spec.request,
             command=spec.command,
             args=spec.args,
-            texts={role: self._text_id(text) for role, text in texts.items() if text is not None},
+            texts={role: self._text_id(text) for role, text in spec.texts.items()},
             env=dict(spec.env),
             workdir=spec.workdir,
             replicas=spec.replicas,

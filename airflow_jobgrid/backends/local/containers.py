@@ -14,7 +14,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, ClassVar, NamedTuple
 
-from airflow_jobgrid.backends.local import scripts, verdicts
+from airflow_jobgrid.backends import scripts
+from airflow_jobgrid.backends.local import verdicts
 from airflow_jobgrid.backends.local.attempt import NEVER, Attempt, Stage, Steps
 from airflow_jobgrid.backends.local.files import write_new
 from airflow_jobgrid.backends.local.protocol import Status

@@ -10,7 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from airflow_jobgrid.backends.local import processes, scripts, verdicts
+from airflow_jobgrid.backends import scripts
+from airflow_jobgrid.backends.local import processes, verdicts
 from airflow_jobgrid.backends.local.attempt import NEVER, SHORTAGES, Attempt, Stage, Steps
 from airflow_jobgrid.backends.local.processes import Process
 from airflow_jobgrid.backends.local.trees import Child

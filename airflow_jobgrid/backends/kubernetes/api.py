@@ -1,0 +1,159 @@
+"""Requests to one namespace, over the official client's credentials and connections.
+
+Bodies stay plain JSON. The client's models would cost most of our CPU time, and would drop the fields of
+overrides that are newer than they are.
+"""
+
+from __future__ import annotations
+
+import json
+import random
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import urllib3
+from kubernetes.client.rest import RESTClientObject
+
+from airflow_jobgrid.backends.base import BackendError
+from airflow_jobgrid.backends.kubernetes.credentials import Access
+from airflow_jobgrid.backends.kubernetes.pods import Json
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONCURRENCY = 16
+_TRIES = 4
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 10
+_TIMEOUT_SECONDS = 30
+
+
+class ApiError(BackendError):
+    """The API refused a request or, with no status, could not be reached."""
+
+    def __init__(self, status: int | None, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+
+    @property
+    def is_transient(self) -> bool:
+        return self.status is None or self.status == 429 or self.status >= 500
+
+
+class Api:
+    def __init__(self, access: Access) -> None:
+        self._base = f"{access.configuration.host.rstrip('/')}/api/v1/namespaces/{access.namespace}"
+        self._configuration = access.configuration
+        self._configuration.connection_pool_maxsize = 4 * CONCURRENCY
+        self._connections = RESTClientObject(self._configuration).pool_manager
+        self._workers = ThreadPoolExecutor(CONCURRENCY, "jobgrid kubernetes")
+        self._streams: set[Any] = set()
+        self._renewing = threading.Lock()
+        self.closed = threading.Event()
+
+    def call(self, method: str, path: str, body: Json | None = None, /, **query: Any) -> Json:
+        """Send a request that is safe to repeat, backing off while the server is busy or away."""
+        with self._translated():
+            reply: Json = json.loads(
+                self._send(method, path, body, query, _TIMEOUT_SECONDS, stream=False).data
+            )
+        return reply
+
+    def find(self, method: str, path: str, body: Json | None = None) -> Json | None:
+        """Like `call`, but return None if the object is gone."""
+        try:
+            return self.call(method, path, body)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def stream(self, path: str, *, silence: float | None = _TIMEOUT_SECONDS, **query: Any) -> Iterator[bytes]:
+        """Yield a reply as it arrives, giving up after `silence` seconds without any of it."""
+        response = self._send("GET", path, None, query, silence, stream=True)
+        self._streams.add(response)
+        try:
+            with self._translated():
+                if not self.closed.is_set():
+                    yield b""  # It is connected.
+                    yield from response.stream(64 * 2**10)
+        finally:
+            self._streams.discard(response)
+            response.close()
+            response.release_conn()
+
+    def for_each(self, work: Callable[[T], R], values: Iterable[T]) -> list[R]:
+        return list(self._workers.map(work, values))
+
+    def close(self) -> None:
+        self.closed.set()
+        for response in list(self._streams):
+            with suppress(AttributeError, OSError):  # Only this wakes a thread that is blocked in a read.
+                response.connection.sock.shutdown(socket.SHUT_RDWR)
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._connections.clear()
+
+    def _send(
+        self, method: str, path: str, body: Json | None, query: Json, timeout: float | None, *, stream: bool
+    ) -> Any:
+        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        url = f"{self._base}/{path}?{urlencode(query)}"
+        tries = 0
+        while True:
+            pause = _FIRST_BACKOFF_SECONDS * 2**tries * random.uniform(1, 1.5)
+            try:
+                with self._translated():
+                    response = self._connections.request(
+                        method,
+                        url,
+                        body=None if body is None else json.dumps(body).encode(),
+                        headers={
+                            "Content-Type": kind,
+                            "User-Agent": "airflow-jobgrid",
+                            **self._credentials(),
+                        },
+                        timeout=urllib3.Timeout(connect=10, read=timeout),
+                        retries=False,
+                        preload_content=not stream,
+                    )
+                    if response.status < 300:
+                        return response
+                    if (asked := response.headers.get("Retry-After", "")).isdigit():
+                        pause = max(pause, int(asked))
+                    raise _refusal(response.status, response.data)
+            except ApiError as error:
+                tries += 1
+                if (
+                    not error.is_transient
+                    or tries == _TRIES
+                    or self.closed.wait(min(pause, _LONGEST_BACKOFF_SECONDS))
+                ):
+                    raise
+
+    def _credentials(self) -> dict[str, str]:
+        with self._renewing:
+            settings: Any = self._configuration.auth_settings()
+        return {setting["key"]: setting["value"] for setting in settings.values() if setting["value"]}
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (urllib3.exceptions.HTTPError, OSError, json.JSONDecodeError) as error:
+            # Without the details, which hold addresses in memory and would make each failure look new.
+            raise ApiError(
+                None, f"the API at {self._configuration.host} does not answer ({type(error).__name__})"
+            ) from None
+
+
+def _refusal(status: int, body: bytes) -> ApiError:
+    try:
+        details = json.loads(body)
+        return ApiError(status, details["message"], details.get("reason", ""))
+    except (ValueError, KeyError, TypeError):
+        return ApiError(status, f"the API answered {status}")

@@ -1,0 +1,81 @@
+"""The changes that we make to pods. Each names the pod's uid, so none can reach a later namesake."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from airflow_jobgrid.backends.kubernetes import names
+from airflow_jobgrid.backends.kubernetes.api import Api, ApiError
+from airflow_jobgrid.backends.kubernetes.pods import Json, Pod, moment
+
+
+def open_gate(api: Api, pod: Pod) -> None:
+    """Let a pod run. From here on its end stays readable until we release it, even if it is deleted."""
+    _patch(
+        api,
+        pod,
+        {"finalizers": [names.FINALIZER]},
+        {"schedulingGates": [{"name": names.GATE, "$patch": "delete"}]},
+    )
+
+
+def exact_deadline(pod: Pod) -> int | None:
+    """Return a running pod's true activeDeadlineSeconds, if its present one is later."""
+    began, timeout = moment(pod.status.get("startTime")), pod.terms.timeout
+    if not (timeout and began and pod.started_at):
+        return None
+    seconds = math.ceil(pod.started_at - began + timeout) + 1  # Its times are whole seconds.
+    return seconds if seconds < pod.spec.get("activeDeadlineSeconds", 0) else None
+
+
+def tighten_deadline(api: Api, pod: Pod) -> None:
+    _patch(api, pod, {}, {"activeDeadlineSeconds": exact_deadline(pod)})
+
+
+def stop(api: Api, pod: Pod) -> None:
+    """End a pod by its deadline. Deleting a running one would take its log with it."""
+    now = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
+    _patch(api, pod, {"annotations": {names.STOPPED: now}}, {"activeDeadlineSeconds": 1})
+    if not pod.started_at:
+        delete(api, pod)
+
+
+def delete(api: Api, pod: Pod, *, at_once: bool = False) -> None:
+    options: Json = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if at_once else {})}
+    try:
+        api.find("DELETE", f"pods/{pod.name}", options)
+    except ApiError as error:
+        if error.status != 409:
+            raise
+
+
+def release(api: Api, pod: Pod) -> None:
+    """Mark a pod for `delete_released`, which removes many with one request."""
+    _patch(
+        api,
+        pod,
+        {"labels": {names.RELEASED: "true"}, "$deleteFromPrimitiveList/finalizers": [names.FINALIZER]},
+        {},
+    )
+    if pod.deleted_at and not pod.has_finished:
+        delete(api, pod, at_once=True)
+
+
+def delete_released(api: Api, ownership: Mapping[str, str]) -> None:
+    api.call("DELETE", "pods", labelSelector=names.selector({**ownership, names.RELEASED: "true"}))
+
+
+def _patch(api: Api, pod: Pod, metadata: Json, spec: Json) -> None:
+    try:
+        api.find("PATCH", f"pods/{pod.name}", {"metadata": {"uid": pod.uid, **metadata}, "spec": spec})
+    except ApiError as error:
+        is_overtaken = (
+            "metadata.uid" in str(error)
+            or "UID in precondition" in str(error)
+            or "being deleted" in str(error)
+        )
+        if not is_overtaken:
+            raise

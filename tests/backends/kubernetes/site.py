@@ -1,0 +1,106 @@
+"""A real controller and ledger on the real cluster, without Airflow."""
+
+import threading
+import uuid
+
+from airflow_jobgrid.backends.registry import dump_config
+from airflow_jobgrid.controller.loop import Controller
+from airflow_jobgrid.controller.surroundings import ControllerSettings
+from airflow_jobgrid.core.job import JobFields
+from airflow_jobgrid.core.plan import plan_array, plan_single
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.core.submissions import Stop, TaskKey, Try
+from airflow_jobgrid.execution.following import Follower
+from airflow_jobgrid.execution.waiting import poll
+from airflow_jobgrid.ledger import attempts, listings, logs, results, rows, settling, submitting
+from airflow_jobgrid.ledger.database import Ledger
+from scripts.local_airflow import wait_until
+from tests.support.fakes import FakeAirflow
+from tests.support.kubernetes import BUSYBOX
+
+
+class Site:
+    def __init__(self, namespace, folder):
+        self.namespace = namespace
+        self.ledger = Ledger(f"sqlite:///{folder / 'ledger.db'}")
+        self.airflow = FakeAirflow()
+        self.airflow.connections = namespace.connections
+        self.settings = ControllerSettings(state_dir=folder)
+
+    def start_controller(self):
+        self._stop = threading.Event()
+        controller = Controller(self.ledger, self.airflow, self.settings)
+        self._thread = threading.Thread(target=controller.run, args=(self._stop.is_set,), daemon=True)
+        self._thread.start()
+
+    def stop_controller(self):
+        self._stop.set()
+        self._thread.join()
+
+    def submit(self, *, items=None, backend=None, **fields):
+        config = backend or self.namespace.backend()
+        job, token = JobFields(**{"image": BUSYBOX} | fields), uuid.uuid4().hex
+        plan = plan_single(job, config.check) if items is None else plan_array(job, items, config.check)
+        request = submitting.Request(
+            plan=plan,
+            target=config.target,
+            backend=dump_config(config),
+            task=TaskKey(),
+            owner=Try(token, token, 1, 0),
+            slot=token,
+        )
+        with self.ledger.write() as tx:
+            return Task(self.ledger, submitting.submit(tx, request).id)
+
+    def cancel_everything(self):
+        with self.ledger.write() as tx:
+            for submission in rows.find_submissions(tx):
+                settling.stop_submission(tx, submission, Stop.ABANDONED, "the test is over")
+
+
+class Task:
+    """A submission, and the log that its task would show."""
+
+    def __init__(self, ledger, submission_id):
+        self._ledger, self._id = ledger, submission_id
+        self._follower = Follower(submission_id)
+        self._is_complete = False
+        self._lines = []
+
+    @property
+    def log(self):
+        for lines, is_complete in poll(self._ledger, [self._follower]).values():
+            self._lines += lines
+            self._is_complete = is_complete
+        return "\n".join(self._lines)
+
+    @property
+    def jobs(self):
+        with self._ledger.read() as tx:
+            return list(listings.job_rows(tx, Selection(submission=self._id)))
+
+    @property
+    def causes(self):
+        """The cause of each attempt of the first job."""
+        with self._ledger.read() as tx:
+            return [attempt.cause for attempt in attempts.of_job(tx, self.jobs[0]["id"]).values()]
+
+    @property
+    def outputs(self):
+        with self._ledger.read() as tx:
+            return [output.decode() for output in logs.of_job(tx, self.jobs[0]["id"]).values()]
+
+    @property
+    def results(self):
+        with self._ledger.read() as tx:
+            return results.read(tx, rows.get_submission(tx, self._id))
+
+    def wait_for_log(self, text):
+        wait_until(lambda: text in self.log, lambda: f"{text!r} in {self.log!r}", 120, 0.2)
+
+    def wait(self):
+        """Return the causes, once all jobs have ended."""
+        wait_until(
+            lambda: self.log is not None and self._is_complete, lambda: (self.jobs, self.log), 240, 0.2
+        )
+        return self.causes

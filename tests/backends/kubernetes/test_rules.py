@@ -1,0 +1,130 @@
+"""The pure rules, on pods that one healthy node cannot produce or that would take minutes to."""
+
+import pytest
+
+from airflow_jobgrid.backends.kubernetes.diagnosis import diagnose
+from airflow_jobgrid.backends.kubernetes.pods import Event, Pod
+from airflow_jobgrid.backends.kubernetes.verdicts import of_replicas, verdict
+from airflow_jobgrid.core.outcome import Outcome
+from airflow_jobgrid.core.states import Cause
+
+ZERO = 1_000_000_000
+
+
+def at(seconds):
+    return f"2001-09-09T01:{46 + (40 + seconds) // 60}:{(40 + seconds) % 60:02}Z"
+
+
+def pod(main=None, *, node="n1", deleted=None, **status):
+    metadata = {
+        "name": "p",
+        "uid": "u",
+        "creationTimestamp": at(0),
+        "deletionTimestamp": deleted and at(deleted),
+    }
+    containers = [{"name": "main", "state": main}] if main else []
+    return Pod(
+        {
+            "metadata": metadata,
+            "spec": {"nodeName": node},
+            "status": {"containerStatuses": containers, **status},
+        }
+    )
+
+
+def waiting(reason):
+    return pod({"waiting": {"reason": reason}})
+
+
+def unscheduled(message):
+    return pod(node=None, conditions=[{"type": "PodScheduled", "status": "False", "message": message}])
+
+
+def exited(code, when=10, reason="Completed"):
+    return {"terminated": {"exitCode": code, "reason": reason, "startedAt": at(1), "finishedAt": at(when)}}
+
+
+def disrupted(reason, when):
+    return [{"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": at(when)}]
+
+
+INIT = [{"name": "setup", "state": {"running": {"startedAt": at(0)}}}]
+RUNNING = {"running": {"startedAt": at(1)}}
+PULL = Event("Failed", 'Failed to pull image "x": failed to pull and unpack image', is_warning=True)
+
+
+@pytest.mark.parametrize(
+    ("stuck", "events", "grace", "cause", "retryable"),
+    [
+        (
+            pod({"waiting": {"reason": "PodInitializing"}}, initContainerStatuses=INIT),
+            [],
+            300,
+            "stuck_starting",
+            False,
+        ),
+        (unscheduled("0/1 nodes are available"), [], 300, "unschedulable", True),
+        (pod(), [Event("Scheduled", "", from_scheduler=True)], 300, "stuck_starting", True),
+        (waiting("ErrImagePull"), [PULL], 90, "stuck_starting", False),
+        (waiting("ImagePullBackOff"), [], 900, "stuck_starting", True),
+        (
+            waiting("ImagePullBackOff"),
+            [Event("FailedMount", "no", is_warning=True)],
+            300,
+            "stuck_starting",
+            True,
+        ),
+        (waiting("ContainerCreating"), [], 300, "stuck_starting", True),
+        (waiting("InvalidImageName"), [], 0, "invalid", False),
+    ],
+)
+def test_each_default_check_fires_when_its_grace_is_over(stuck, events, grace, cause, retryable):
+    assert diagnose(stuck, events, ZERO + grace - 1).issue is None
+    issue = diagnose(stuck, events, ZERO + grace).issue
+    assert (issue.cause, issue.retryable) == (cause, retryable)
+
+
+def test_a_pod_that_an_autoscaler_is_making_room_for_waits_without_limit():
+    found = diagnose(
+        unscheduled("0/0 nodes"), [Event("TriggeredScaleUp", "pod triggered scale-up: [...]")], ZERO + 10**6
+    )
+    assert (found.phase, found.issue) == ("waiting", None)
+
+
+@pytest.mark.parametrize(
+    ("ended", "now", "cause"),
+    [
+        (pod(RUNNING, deleted=20), 50, "goes on"),
+        (pod(RUNNING, deleted=20), 51, "stuck_terminating"),
+        (pod(RUNNING, deleted=20, conditions=disrupted("DeletionByTaintManager", 15)), 51, "node_lost"),
+        (pod(exited(0), phase="Running"), 11, "goes on"),
+        (
+            pod(exited(0), phase="Failed", reason="Evicted", conditions=disrupted("TerminationByKubelet", 9)),
+            11,
+            "preempted",
+        ),
+        (
+            pod(exited(137), phase="Failed", reason="Evicted", message="exceeds the limit of 1Gi"),
+            11,
+            "exit_code",
+        ),
+        (pod(phase="Failed", reason="OutOfcpu"), 1, "unschedulable"),
+        (pod(exited(0), phase="Succeeded", conditions=disrupted("PreemptionByScheduler", 9)), 11, None),
+        (pod(exited(0), phase="Succeeded", deleted=11), 99, "externally_deleted"),
+        (pod(exited(0), phase="Succeeded", deleted=200), 999, None),
+        (pod(exited(0, reason="OOMKilled"), phase="Succeeded"), 11, "out_of_memory"),
+        (pod(exited(137, reason="ContainerStatusUnknown"), phase="Failed"), 11, "lost"),
+    ],
+)
+def test_verdicts_with_no_events_to_go_by(ended, now, cause):
+    outcome = verdict(ended, [], ZERO + now, was_cut_short=False, is_gone=False)
+    assert (outcome.cause if outcome else "goes on") == cause
+
+
+def test_a_replica_that_lost_its_machine_explains_the_others_failures():
+    outcomes = [
+        Outcome(Cause.EXIT_CODE, 5, 1, 1),
+        Outcome(Cause.PREEMPTED, 6, 2),
+        Outcome(Cause.CANCELLED, 9, 3),
+    ]
+    assert of_replicas(outcomes)[:3] == ("preempted", 9, 1)
