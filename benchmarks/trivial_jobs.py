@@ -43,7 +43,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-", ignore_cleanup_errors=True) as home:
         airflow = LocalAirflow(home)
         try:
-            airflow.create(Path(__file__).parent / "dags").start_all()
+            airflow.create(Path(__file__).parent / "dags" / "local").start_all()
             time_task(airflow, 1)  # so that no round pays for Airflow's start
             for _ in range(arguments.rounds):
                 plain, ours = time_xargs(arguments.jobs, cores), time_task(airflow, arguments.jobs)

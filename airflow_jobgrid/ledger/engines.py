@@ -65,7 +65,8 @@ def _create_for_postgresql(url: sa.URL) -> sa.Engine:
         return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
     except ImportError:
         raise JobGridError(
-            "A PostgreSQL ledger needs a driver. Install airflow-jobgrid with its postgres extra."
+            "The driver for [jobgrid] ledger_url is missing. Install airflow-jobgrid with its postgres "
+            "extra, and start the address with postgresql://."
         ) from None
 
 

@@ -73,8 +73,9 @@ class Kubernetes(BackendConfig):
             if not (_LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value)) or key.startswith(PREFIX):
                 advice = "Use up to 63 letters and digits, with dots, dashes or underscores between."
                 raise self.cannot("labels", f"{key}={value} is not a label that it takes. {advice}")
+        containers = {MAIN}
         for overrides in self.overrides_for(spec):
-            self._check_overrides(overrides)
+            self._check_overrides(overrides, containers)
 
     def overrides_for(self, spec: JobSpec) -> list[Any]:
         return [overrides for overrides in (self.overrides, spec.overrides.get(self.kind)) if overrides]
@@ -86,7 +87,7 @@ class Kubernetes(BackendConfig):
             raise BackendError(f"{error}. Install airflow-jobgrid with its kubernetes extra.") from None
         return KubernetesBackend(self, context)
 
-    def _check_overrides(self, pod: Any) -> None:
+    def _check_overrides(self, pod: Any, containers: set[str]) -> None:
         is_pod = isinstance(pod, Mapping) and pod.keys() <= {"apiVersion", "kind", "metadata", "spec"}
         if not is_pod or not all(isinstance(pod.get(part, {}), Mapping) for part in ("metadata", "spec")):
             raise self.cannot("overrides", 'Write a pod manifest: {"metadata": {...}, "spec": {...}}.')
@@ -97,8 +98,9 @@ class Kubernetes(BackendConfig):
             raise self.cannot("overrides", "A restartPolicy would run attempts twice. Use Retry(failures=).")
         for container in spec.get("containers") or ():
             name = container.get("name") if isinstance(container, Mapping) else None
-            is_known = name == MAIN or (name and ("image" in container or pod is not self.overrides))
-            if not is_known:
+            if name and "image" in container:
+                containers.add(name)
+            if name not in containers:
                 raise self.cannot(
                     "overrides",
                     f'Name the job\'s own container "{MAIN}", and give each other one a name and an image.',

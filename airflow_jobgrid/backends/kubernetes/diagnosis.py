@@ -62,7 +62,8 @@ def _symptoms(pod: Pod, events: Sequence[Event]) -> Iterator[_Symptom]:
     ]
     warnings = [event for event in events if event.is_warning and not event.from_scheduler]
     # The kubelet repeats a short "Error: ..." after the warning that gives the cause.
-    for event in sorted(warnings[::-1], key=lambda event: event.message.startswith("Error: ")):
+    warnings.sort(key=lambda event: not event.message.startswith("Error: "))
+    for event in reversed(warnings):
         yield _Symptom("event", event.message, f"{event.reason}: {event.message}", since)
     for wait in waits:
         reason = wait.get("reason", "")

@@ -25,10 +25,10 @@ def test_the_api_accepts_a_pod_with_every_field(namespace):
         Mount("nfs://server/dir", "/b"),
         Mount("gs://bucket/dir", "/c"),
     ]
-    manifest = pod_of(
-        command=["true"], cpu=0.5, memory="1Gi", disk="2GB", gpu=2, gpu_type="A100", spot=True, timeout="1h",
-        start_timeout="1m", stop_grace=7, labels={"team": "x"}, service_account="default", workdir="/w", mounts=mounts,
-    )  # fmt: skip
+    resources = {"cpu": 0.5, "memory": "1Gi", "disk": "2GB", "gpu": 2, "gpu_type": "A100", "spot": True}
+    times = {"timeout": "1h", "start_timeout": "1m", "stop_grace": 7}
+    others = {"labels": {"team": "x"}, "service_account": "default", "workdir": "/w", "mounts": mounts}
+    manifest = pod_of(command=["true"], **resources, **times, **others)
     pod = namespace.call("POST", "pods?dryRun=All&fieldValidation=Strict", manifest)
     spec, (main,) = pod["spec"], pod["spec"]["containers"]
     limits = {"memory": "1073741824", "ephemeral-storage": "2G", "nvidia.com/gpu": "2"}

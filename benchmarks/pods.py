@@ -1,0 +1,133 @@
+"""Pods of `sleep 5` on the lab's cluster: a plain script, one jobgrid task, and KubernetesPodOperator."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from kubernetes import client, config, watch
+
+from scripts.local_airflow import COMPONENTS, LocalAirflow, wait_until
+from tests.support.kubernetes import BUSYBOX, start_cluster, stop_cluster
+from tests.support.postgres import start_postgres, stop_postgres
+
+ROOT = Path(__file__).parent.parent
+OPERATORS_PROVIDER = "apache-airflow-providers-cncf-kubernetes==12.0.0"
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+    requests: int
+
+
+def install(folder):
+    """Return a Python that has the operator too, which the project's own environment does without."""
+    python, uv = folder / "venv" / "bin" / "python", [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--python", sys.executable, folder / "venv"], check=True)
+    packages = [f"{ROOT}[all]", "apache-airflow[postgres]==3.3.2", OPERATORS_PROVIDER]
+    subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *packages], check=True)
+    return python
+
+
+def run_script(cluster, count):
+    api = client.CoreV1Api(config.new_client_from_config(str(cluster.state / "kubeconfig")))
+    spec = {
+        "restartPolicy": "Never",
+        "containers": [{"name": "main", "image": BUSYBOX, "command": ["sleep", "5"]}],
+    }
+    started, cpu = time.monotonic(), time.process_time()
+    for number in range(count):
+        api.create_namespaced_pod("script", {"metadata": {"name": f"pod-{number}"}, "spec": spec})
+    succeeded = set()
+    for event in watch.Watch().stream(api.list_namespaced_pod, "script", timeout_seconds=600):
+        if event["object"].status.phase == "Succeeded":
+            succeeded.add(event["object"].metadata.name)
+        if len(succeeded) == count:
+            break
+    cost = Cost(time.monotonic() - started, time.process_time() - cpu, len(cluster.requests("script")))
+    cluster.call("DELETE", "/api/v1/namespaces/script/pods")
+    return cost
+
+
+def cpu_seconds(airflow):
+    """Return the CPU time of Airflow's components and all that they started, the controller included."""
+    total = 0.0
+    for root in map(airflow.process, COMPONENTS):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:4])
+    return total
+
+
+def run_dag(airflow, cluster, namespace, count):
+    """Time the pods' tasks from the first one's start to the last one's end. CPU is net of idling."""
+    before = cpu_seconds(airflow)
+    time.sleep(10)
+    idle_rate = (cpu_seconds(airflow) - before) / 10
+    started, before = time.monotonic(), cpu_seconds(airflow)
+    run = airflow.trigger(f"pods_{namespace}", count=count)
+    if run.wait(timeout=1800) != "success":
+        print(f"Not every task succeeded: {run.states}")
+    cpu = cpu_seconds(airflow) - before - idle_rate * (time.monotonic() - started)
+    tasks = [task for task in run.tasks.values() if task["task_id"] == "pods"]
+    times = [datetime.fromisoformat(task[key]) for task in tasks for key in ("start_date", "end_date")]
+    wait_until(lambda: not cluster.call("GET", f"/api/v1/namespaces/{namespace}/pods")["items"], "pods to go")
+    return Cost((max(times) - min(times)).total_seconds(), cpu, len(cluster.requests(namespace)))
+
+
+def measure(folder, count):
+    python, cluster = install(folder), start_cluster(folder)
+    for name in ("script", "jobgrid", "operator"):
+        cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+    connection = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(cluster.state / "kubeconfig")}}
+    env = {
+        "AIRFLOW_CONN_LAB": json.dumps(connection),
+        "AIRFLOW__CORE__PARALLELISM": "8",
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": start_postgres(folder)["LAB_PG_AIRFLOW_URL"],
+    }
+    airflow = LocalAirflow(folder / "airflow", python)
+    try:
+        airflow.create(ROOT / "benchmarks" / "dags", env=env).start_all()
+        wait_until(lambda: airflow.api("GET", "/dags/pods_operator"), "the DAGs to be parsed")
+        airflow.trigger("trivial_jobs").wait()  # so that nothing pays for Airflow's start
+        return run_script(cluster, count), *(
+            run_dag(airflow, cluster, n, count) for n in ("jobgrid", "operator")
+        )
+    finally:
+        airflow.stop_all()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pods", type=int, default=50, choices=range(1, 100), metavar="1-99")
+    count = parser.parse_args().pods
+    with tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-", ignore_cleanup_errors=True) as folder:
+        try:
+            script, ours, operator = costs = measure(Path(folder), count)
+        finally:
+            stop_postgres(Path(folder))
+            stop_cluster(Path(folder))
+    for name, cost in zip(("script", "jobgrid", "operator"), costs, strict=True):
+        print(
+            f"{name:9} {cost.wall:6.1f} s {cost.cpu:6.1f} CPU s {cost.requests / count:5.1f} requests a pod"
+        )
+    targets = {
+        "wall time, over 1.5 times the script's plus 5 s": ours.wall / (1.5 * script.wall + 5),
+        "requests, over 5 a pod": ours.requests / (5 * count),
+        "CPU, over a tenth of the operator's": ours.cpu / (operator.cpu / 10),
+    }
+    for name, ratio in targets.items():
+        print(f"{name}: {ratio:.2f} ({'met' if ratio <= 1 else 'missed'})")
+    return max(targets.values()) > 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
