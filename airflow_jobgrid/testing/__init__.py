@@ -1,0 +1,1 @@
+"""Stand-ins for the services that jobs run on, to develop and test against."""
