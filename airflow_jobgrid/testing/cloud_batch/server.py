@@ -9,7 +9,7 @@ from typing import Self
 
 import grpc
 from google.cloud import batch_v1
-from google.longrunning.operations_pb2 import GetOperationRequest
+from google.longrunning import operations_pb2  # type: ignore[import-untyped, unused-ignore]
 
 from airflow_jobgrid.testing.cloud_batch.attempts import PREEMPTED
 from airflow_jobgrid.testing.cloud_batch.faults import Faults
@@ -115,7 +115,10 @@ class StandIn:
         for method, answer in batch.items():
             self._serve("google.cloud.batch.v1.BatchService", method, batch_type(f"{method}Request"), answer)
         self._serve(
-            "google.longrunning.Operations", "GetOperation", GetOperationRequest, service.get_operation
+            "google.longrunning.Operations",
+            "GetOperation",
+            operations_pb2.GetOperationRequest,
+            service.get_operation,
         )
         request_type = logging_type("ListLogEntriesRequest")
         self._serve("google.logging.v2.LoggingServiceV2", "ListLogEntries", request_type, logs.list_entries)
@@ -130,5 +133,7 @@ class StandIn:
                 context.abort(refusal.code, str(refusal)[:1000])  # Longer text would not fit in a trailer.
             return reply
 
-        handlers = {method: grpc.unary_unary_rpc_method_handler(handle, request_deserializer=kind.FromString)}
+        handlers: dict[str, grpc.RpcMethodHandler[Message, bytes]] = {
+            method: grpc.unary_unary_rpc_method_handler(handle, request_deserializer=kind.FromString)
+        }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import grpc
 from google.cloud import batch_v1
-from google.longrunning.operations_pb2 import Operation
+from google.longrunning import operations_pb2  # type: ignore[import-untyped, unused-ignore]
 from google.protobuf.empty_pb2 import Empty
 
 from airflow_jobgrid.testing.cloud_batch import names, rules
@@ -151,7 +151,7 @@ class Service:
             name = f"{job.name.rsplit('/', 2)[0]}/operations/operation-{uuid.uuid4()}"
             metadata = batch_type("OperationMetadata")(target=job.name, verb=verb, api_version="v1")
             metadata.create_time.GetCurrentTime()
-            operation = self._operations[name] = Operation(name=name)
+            operation = self._operations[name] = operations_pb2.Operation(name=name)
             operation.metadata.Pack(metadata)
             if request.request_id:
                 self._replies[key] = lambda: self._operations[name]
@@ -161,7 +161,7 @@ class Service:
     def _finish(self, name: str, job: Job, metadata: Message) -> None:
         job.wait_until_stopped()
         metadata.end_time.GetCurrentTime()
-        done = Operation(name=name, done=True)
+        done = operations_pb2.Operation(name=name, done=True)
         done.metadata.Pack(metadata)
         done.response.Pack(Empty() if metadata.verb == "delete" else batch_type("CancelJobResponse")())
         with self._lock:
