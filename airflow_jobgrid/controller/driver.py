@@ -60,6 +60,7 @@ class Driver:
             stored = logs.stored_ends(tx, [attempt.job.id for attempt in self._live.values()])
         for attempt in self._live.values():
             attempt.log_copied = stored.get((attempt.job.id, attempt.job.attempts), 0)
+        self._stop_unwanted()  # before the first look lets any of them go ahead
 
     @property
     def is_idle(self) -> bool:

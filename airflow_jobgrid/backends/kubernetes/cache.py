@@ -54,7 +54,8 @@ class Cache:
             self.has_released_pods |= not (pod.deleted_at or is_gone)
             self._drop(pod.uid)
             return
-        if is_gone and pod.uid not in self._attempt_of:
+        if is_gone and (pod.uid not in self._attempt_of or names.GATE in pod.gates):
+            self._drop(pod.uid)
             return
         self._attempt_of[pod.uid] = pod.attempt
         seen = self.attempts.setdefault(pod.attempt, {}).setdefault(pod.uid, Seen(pod))
@@ -82,7 +83,7 @@ class Cache:
             return
         self.changed.add(attempt)
         pods = self.attempts[attempt]
-        if pods[uid].outcome:
+        if pods[uid].outcome and names.GATE not in pods[uid].pod.gates:
             pods[uid].is_gone = True
             return
         del self._attempt_of[uid], pods[uid]

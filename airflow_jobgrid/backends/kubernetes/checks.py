@@ -57,7 +57,7 @@ DEFAULT_CHECKS = (
     # Some node could hold the pod once others end, or one is being added: that is waiting for capacity.
     PodCheck(
         "unscheduled",
-        r"No preemption victims|preemption: (not eligible|.*Insufficient)"
+        r"No preemption victims|preemption: .*Insufficient|(Insufficient|Too many pods).*not eligible"
         r"|triggered scale-up|should schedule on",
         action="wait",
     ),

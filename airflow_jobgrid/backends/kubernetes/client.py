@@ -7,27 +7,24 @@ pod with a recorded uid has its gate opened. So no second pod of that name can e
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from airflow_jobgrid.backends.base import Backend, BackendContext, BackendError, Launch, Report, Unstarted
-from airflow_jobgrid.backends.kubernetes import names, steering, verdicts
+from airflow_jobgrid.backends.kubernetes import diagnosis, names, steering, verdicts
 from airflow_jobgrid.backends.kubernetes.api import Api
 from airflow_jobgrid.backends.kubernetes.cache import Cache, Seen
 from airflow_jobgrid.backends.kubernetes.config import Kubernetes
 from airflow_jobgrid.backends.kubernetes.creating import Creator, Refusal
 from airflow_jobgrid.backends.kubernetes.credentials import find_access
-from airflow_jobgrid.backends.kubernetes.diagnosis import diagnose
 from airflow_jobgrid.backends.kubernetes.logs import Logs
 from airflow_jobgrid.backends.kubernetes.pods import Pod
 from airflow_jobgrid.backends.kubernetes.watching import Change, Watch
 from airflow_jobgrid.core.capacity import Limits
 from airflow_jobgrid.core.outcome import Outcome, Progress
 from airflow_jobgrid.core.states import Cause, Phase
-
-Action = Callable[[Api, Pod], None]
 
 _REVIEW_SECONDS = 1.0
 _DELETE_SECONDS = 1.0
@@ -43,13 +40,13 @@ class KubernetesBackend(Backend):
         self._inbox: SimpleQueue[Change] = SimpleQueue()
         self._cache = Cache()
         self._creator = Creator(self._api, self._ownership)
+        self._steering = steering.Steering(self._api)
         self._logs = Logs(self._api, context.state_dir / "logs")
         self._handles: dict[str, str] = {}  # of the attempts whose pods are known
         self._refusals: dict[str, str] = {}
         self._stopping: set[str] = set()
         self._unsettled: set[str] = set()  # attempts that time alone can change
         self._told: dict[str, Report] = {}
-        self._done: dict[str, set[tuple[Action, str]]] = {}
         self._is_first_look = True
         self._next_review = self._next_deletion = 0.0
         try:
@@ -63,31 +60,28 @@ class KubernetesBackend(Backend):
             raise
 
     def launch(self, launches: Sequence[Launch], limits: Limits) -> None:
-        self._creator.queue |= {launch.name: launch for launch in launches}
+        self._creator.add(launches)
         self._cache.changed.update(launch.name for launch in launches)
         self._create_some()
 
     def observe(self, live: Mapping[str, str | None], wait: float) -> Mapping[str, Report]:
-        recorded = {name for name in self._unsettled if live.get(name) and self._is_gated(name)}
+        recorded = {name for name in self._unsettled if live.get(name) and self._awaits_opening(name)}
         self._take_changes(0 if self._cache.changed or recorded or self._creator.is_ready else wait)
         self._create_some()
         due, self._cache.changed = self._cache.changed | recorded, set()
         if self._is_first_look:
             due, self._is_first_look = due | live.keys(), False
         if time.monotonic() >= self._next_review:
-            due, self._next_review = (
-                due | self._unsettled | self._creator.queue.keys(),
-                time.monotonic() + _REVIEW_SECONDS,
-            )
+            due |= self._unsettled | self._creator.queue.keys()
+            self._next_review = time.monotonic() + _REVIEW_SECONDS
 
-        actions: list[tuple[Action, Pod]] = []
         reports = {}
         for name in due:
             self._unsettled.discard(name)
-            report = self._review(name, live[name], actions) if name in live else self._as_stray(name)
+            report = self._review(name, live[name]) if name in live else self._as_stray(name)
             if report is not None and report != self._told.get(name):
                 reports[name] = self._told[name] = report
-        self._api.for_each(lambda action: action[0](self._api, action[1]), actions)
+        self._steering.carry_out()
         if any(isinstance(report, Outcome) for report in reports.values()):
             self._creator.room_was_made()
         self._delete_released()
@@ -97,7 +91,7 @@ class KubernetesBackend(Backend):
         self._stopping.update(names)
         self._cache.changed.update(names)
         for name in names:
-            self._creator.queue.pop(name, None)
+            self._creator.remove(name)
 
     def fetch_logs(self, names: Collection[str]) -> Mapping[str, Path]:
         pods = {name: [seen.pod for seen in self._seen(name)] for name in names}
@@ -111,13 +105,18 @@ class KubernetesBackend(Backend):
 
     def release(self, names: Collection[str]) -> None:
         everything = [seen for name in names for seen in self._cache.attempts.get(name, {}).values()]
-        present = [seen.pod for seen in everything if not seen.is_gone]
-        self._api.for_each(lambda pod: steering.release(self._api, pod), present)
-        self._cache.has_released_pods |= bool(present)
+        for seen in everything:
+            if not seen.is_gone:
+                self._steering.plan(steering.release, seen.pod)
+                self._cache.has_released_pods = True
+        self._steering.carry_out()
+        for seen in everything:
+            self._steering.forget(seen.pod)
         for name in names:
             self._logs.remove(name, [seen.pod for seen in self._cache.attempts.get(name, {}).values()])
             self._cache.forget(name)
-            for known in (self._handles, self._refusals, self._told, self._done, self._creator.queue):
+            self._creator.remove(name)
+            for known in (self._handles, self._refusals, self._told):
                 known.pop(name, None)
         self._stopping.difference_update(names)
         self._unsettled.difference_update(names)
@@ -153,8 +152,8 @@ class KubernetesBackend(Backend):
         """Report pods that no attempt owns, such as a stalled controller's, so that they are released."""
         return Unstarted.WITHDRAWN if name in self._cache.attempts else None
 
-    def _review(self, name: str, recorded: str | None, actions: list[tuple[Action, Pod]]) -> Report | None:
-        """Return an attempt's state, and add to `actions` what its pods need."""
+    def _review(self, name: str, recorded: str | None) -> Report | None:
+        """Return an attempt's state, and plan what its pods need."""
         if isinstance(self._told.get(name), Outcome):
             return None
         now = time.time()
@@ -174,11 +173,10 @@ class KubernetesBackend(Backend):
             return verdicts.of_replicas(outcomes)
 
         must_stop = name in self._stopping or any(outcome.cause for outcome in outcomes)
-        done = self._done.setdefault(name, set())
         for pod in going:
-            if (action := _next_action(pod, now, must_stop=must_stop)) and (action, pod.uid) not in done:
-                done.add((action, pod.uid))
-                actions.append((action, pod))
+            is_refused = pod.uid in self._steering.troubles
+            if action := steering.next_action(pod, now, must_stop=must_stop, is_refused=is_refused):
+                self._steering.plan(action, pod)
             if (pod.deleted_at or pod.disruption) and pod.started_at and self._logs.followed < _MOST_FOLLOWED:
                 self._logs.follow(pod)
         if must_stop or any(pod.deleted_at or not pod.started_at for pod in going):
@@ -191,7 +189,7 @@ class KubernetesBackend(Backend):
         if name in self._refusals:
             return Outcome(Cause.INVALID, now, message=self._refusals[name])
         if name in self._creator.queue:
-            return Progress(Phase.WAITING, None, self._creator.obstacle)
+            return Progress(Phase.WAITING, None, self._creator.obstacle(name))
         if name not in self._handles:
             return Unstarted.UNKNOWN
         self._unsettled.add(name)
@@ -204,8 +202,14 @@ class KubernetesBackend(Backend):
             return Progress(Phase.RUNNING, handle, None, pods[0].node, min(starts, default=None))
         if any(pod.deleted_at for pod in waiting):
             return Progress(Phase.WAITING, handle, "its pod is being deleted", pods[0].node)
-        diagnoses = [diagnose(pod, self._cache.events(pod), now) for pod in waiting]
-        phase, reason, issue = min(diagnoses, key=lambda found: (found.issue is None, found.reason is None))
+        for pod in waiting:
+            if trouble := self._steering.troubles.get(pod.uid):
+                return Progress(Phase.STARTING, handle, trouble)
+        phase, reason, issue = diagnosis.of_replicas(
+            [diagnosis.diagnose(pod, self._cache.events(pod), now) for pod in waiting],
+            running_for=now - min(starts) if starts else None,
+            terms=pods[0].terms,
+        )
         return Progress(phase, handle, reason, pods[0].node, issue=issue)
 
     def _seen(self, name: str) -> list[Seen]:
@@ -213,9 +217,12 @@ class KubernetesBackend(Backend):
         known = self._cache.attempts.get(name, {})
         return [known[uid] for uid in self._handles.get(name, "").split(",") if uid in known]
 
-    def _is_gated(self, name: str) -> bool:
-        done = self._done.get(name, ())
-        return not done and any(names.GATE in seen.pod.gates for seen in self._seen(name))
+    def _awaits_opening(self, name: str) -> bool:
+        gated = [
+            seen.pod for seen in self._seen(name) if names.GATE in seen.pod.gates and not seen.pod.deleted_at
+        ]
+        is_going_ahead = name not in self._stopping and not any(seen.outcome for seen in self._seen(name))
+        return is_going_ahead and any(self._steering.is_due(steering.open_gate, pod) for pod in gated)
 
     def _look_up(self, name: str, uids: list[str], now: float) -> list[Seen]:
         """Ask for pods that the watch lacks, since its list may have been made before they were."""
@@ -238,22 +245,3 @@ class KubernetesBackend(Backend):
         if self._cache.has_released_pods and time.monotonic() >= self._next_deletion:
             steering.delete_released(self._api, self._ownership)
             self._cache.has_released_pods, self._next_deletion = False, time.monotonic() + _DELETE_SECONDS
-
-
-def _next_action(pod: Pod, now: float, *, must_stop: bool) -> Action | None:
-    if pod.deleted_at:
-        return None
-    if pod.stopped_at:
-        # Its node ignores the deadline. A deletion is what leads on to stuck_terminating.
-        is_overdue = (
-            now
-            > pod.stopped_at
-            + pod.spec.get("terminationGracePeriodSeconds", 30)
-            + verdicts.STUCK_TERMINATING_SECONDS
-        )
-        return steering.delete if is_overdue or not pod.started_at else None
-    if must_stop:
-        return steering.stop
-    if names.GATE in pod.gates:
-        return steering.open_gate
-    return steering.tighten_deadline if steering.exact_deadline(pod) else None

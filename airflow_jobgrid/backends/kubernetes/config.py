@@ -29,7 +29,7 @@ class Kubernetes(BackendConfig):
         its kubeconfig.
     :param namespace: By default the connection's or the kubeconfig's, else `default`.
     :param overrides: A pod manifest, merged over ours as Kubernetes does. The job's container is `main`.
-    :param checks: `PodCheck` rules, which go before the default ones.
+    :param checks: `PodCheck` rules, which take the place of the default ones where they match.
     :param max_pending: The most pods that may be waiting to start at one time.
     :param gpu_type_label: The node label that `Job(gpu_type=)` selects.
     """

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from kubernetes.utils import parse_quantity
+
 from airflow_jobgrid.backends.base import Launch
-from airflow_jobgrid.backends.kubernetes import manifests, names
+from airflow_jobgrid.backends.kubernetes import manifests, names, steering
 from airflow_jobgrid.backends.kubernetes.api import CONCURRENCY, Api, ApiError
 from airflow_jobgrid.backends.kubernetes.pods import Json, Pod
 
@@ -30,7 +32,8 @@ class Creator:
         self._api = api
         self._ownership = ownership
         self.queue: dict[str, Launch] = {}
-        self.obstacle: str | None = None
+        self._obstacles: dict[str, str] = {}
+        self._latest_obstacle: str | None = None
         self._batch_size = _MOST_AT_ONCE
         self._pause = _FIRST_PAUSE_SECONDS
         self._next_try = 0.0
@@ -38,6 +41,18 @@ class Creator:
     @property
     def is_ready(self) -> bool:
         return bool(self.queue) and time.monotonic() >= self._next_try
+
+    def add(self, launches: Sequence[Launch]) -> None:
+        """Put launches before those that have already been refused."""
+        untried = {name: launch for name, launch in self.queue.items() if name not in self._obstacles}
+        self.queue = untried | {launch.name: launch for launch in launches} | self.queue
+
+    def remove(self, name: str) -> None:
+        self.queue.pop(name, None)
+        self._obstacles.pop(name, None)
+
+    def obstacle(self, name: str) -> str | None:
+        return self._obstacles.get(name, self._latest_obstacle)
 
     def room_was_made(self) -> None:
         self._next_try, self._pause = 0.0, _FIRST_PAUSE_SECONDS
@@ -49,10 +64,10 @@ class Creator:
         batch = list(islice(self.queue.values(), self._batch_size))
         settled, obstacle = {}, None
         for launch, result in zip(batch, self._api.for_each(self._create, batch), strict=True):
-            del self.queue[launch.name]
+            self.remove(launch.name)
             if isinstance(result, Refusal) and not result.is_final:
                 self.queue[launch.name] = launch  # It goes last, since another may need less.
-                obstacle = result.message
+                obstacle = self._obstacles[launch.name] = result.message
             else:
                 settled[launch.name] = result
         if obstacle:
@@ -60,11 +75,14 @@ class Creator:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         else:
             self._batch_size = min(2 * self._batch_size, _MOST_AT_ONCE)
-        self.obstacle = (obstacle or self.obstacle) if self.queue else None
+        self._latest_obstacle = (obstacle or self._latest_obstacle) if self.queue else None
         return settled
 
     def _create(self, launch: Launch) -> list[Pod] | Refusal:
-        wanted = manifests.build(launch, self._ownership)
+        try:
+            wanted = manifests.build(launch, self._ownership)
+        except (AttributeError, KeyError, TypeError) as error:
+            return Refusal(f"its overrides do not have the shape of a pod ({error})", is_final=True)
         pods: list[Pod] = []
         try:
             for manifest in wanted.pods:
@@ -78,10 +96,10 @@ class Creator:
             if error.status in {None, 401} or 'cannot create resource "pods"' in str(error):
                 raise
             # Half a job would hold quota that another needs in order to become whole.
-            for pod in pods:
+            for pod in pods if len(pods) < len(wanted.pods) else ():
                 if names.GATE in pod.gates:
-                    self._api.find("DELETE", f"pods/{pod.name}", {"preconditions": {"uid": pod.uid}})
-            return _refusal(error)
+                    steering.delete(self._api, pod)
+            return _refusal(error, launch.spec.replicas)
         return pods
 
     def _create_pod(self, manifest: Json) -> Pod:
@@ -101,12 +119,25 @@ class Creator:
             raise
 
 
-def _refusal(error: ApiError) -> Refusal:
+def _refusal(error: ApiError, replicas: int) -> Refusal:
     message = str(error)
     if "exceeded quota" in message:
         # Without the pod's name and the present use, so that all who wait have one lasting reason.
         quota = re.sub(r", used: .*, limited", ", limited", message[message.index("exceeded quota") :])
+        if _exceeds_whole_quota(quota, replicas):
+            return Refusal(f"it needs more than the namespace's whole quota: {quota}", is_final=True)
         return Refusal(f"waiting for quota: {quota}", is_final=False)
     if error.is_transient or error.status == 409 or any(trouble in message for trouble in _PASSING_TROUBLES):
         return Refusal(f"the API does not take the pod for now: {message}", is_final=False)
     return Refusal(f"Kubernetes refused it: {message}", is_final=True)
+
+
+def _exceeds_whole_quota(message: str, replicas: int) -> bool:
+    """A quota of zero is a pause, and is waited for."""
+    requested, _, limited = message.partition("limited: ")
+    amounts = re.compile(r"([\w./-]+)=([\d.]+[A-Za-z]*)")
+    limits = {name: parse_quantity(amount) for name, amount in amounts.findall(limited)}
+    return any(
+        0 < limits.get(name, 0) < parse_quantity(amount) * replicas
+        for name, amount in amounts.findall(requested)
+    )

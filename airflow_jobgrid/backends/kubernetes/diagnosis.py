@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from airflow_jobgrid.backends.kubernetes import names
 from airflow_jobgrid.backends.kubernetes.checks import DEFAULT_CHECKS, PodCheck
-from airflow_jobgrid.backends.kubernetes.pods import Event, Pod, moment
+from airflow_jobgrid.backends.kubernetes.pods import Event, Pod, Terms, moment
 from airflow_jobgrid.core.outcome import Issue
 from airflow_jobgrid.core.quantities import format_duration
 from airflow_jobgrid.core.states import Cause, Phase
 
+_REPLICAS_GRACE_SECONDS = 300
 _ROUTINE_WAITS = frozenset({"ContainerCreating", "PodInitializing"})
 _NODE_IS_COMING = frozenset({"TriggeredScaleUp", "Nominated"})
 
@@ -35,7 +36,7 @@ def diagnose(pod: Pod, events: Sequence[Event], now: float) -> Diagnosis:
         others = [gate for gate in pod.gates if gate != names.GATE]
         return Diagnosis(Phase.WAITING, f"held by the scheduling gate {others[0]}" if others else None)
     symptoms = list(_symptoms(pod, events))
-    judged = [(symptom, check) for symptom in symptoms if (check := _first_match(pod, symptom))]
+    judged = _judge(pod, symptoms)
     reason = next((symptom.shown for symptom in symptoms if symptom.shown), None)
     due = [(s, check) for s, check in judged if check.action != "wait" and now - s.since >= check.grace]
     phase = Phase.STARTING if pod.node else Phase.SCHEDULING
@@ -44,6 +45,16 @@ def diagnose(pod: Pod, events: Sequence[Event], now: float) -> Diagnosis:
         return Diagnosis(phase, reason, _issue(symptom, check, reason))
     is_excused = any(check.action == "wait" for _, check in judged)
     return Diagnosis(Phase.WAITING if is_excused else phase, reason)
+
+
+def of_replicas(diagnoses: Sequence[Diagnosis], *, running_for: float | None, terms: Terms) -> Diagnosis:
+    """Judge a job by those of its pods that have not started. Others may have run for some seconds."""
+    worst = min(diagnoses, key=lambda found: (found.issue is None, found.reason is None))
+    # Two jobs that each hold half of what they need would otherwise wait for each other for ever.
+    if not worst.issue and (running_for or 0) > (terms.start_timeout or _REPLICAS_GRACE_SECONDS):
+        message = f"only some of its replicas could start: {worst.reason}"
+        return worst._replace(issue=Issue(Cause.UNSCHEDULABLE, message, retryable=False))
+    return worst
 
 
 def _symptoms(pod: Pod, events: Sequence[Event]) -> Iterator[_Symptom]:
@@ -96,16 +107,21 @@ def _unfinished_init(pod: Pod) -> Iterator[_Symptom]:
             return
 
 
-def _first_match(pod: Pod, symptom: _Symptom) -> PodCheck | None:
-    for written in pod.terms.checks or ():
-        if (check := PodCheck(**written)).matches(symptom.on, symptom.text):
-            return check
-    for check in DEFAULT_CHECKS:
-        if check.matches(symptom.on, symptom.text):
-            # A job that states its own patience is not cut short by ours.
-            is_replaced = pod.terms.start_timeout and check.grace
-            return None if is_replaced else check
-    return None
+def _judge(pod: Pod, symptoms: Sequence[_Symptom]) -> list[tuple[_Symptom, PodCheck]]:
+    """Pair symptoms with their first matching check. The defaults apply only where no own check does."""
+    if own := _match(symptoms, [PodCheck(**written) for written in pod.terms.checks or ()]):
+        return own
+    # A job that states its own patience is not cut short by ours.
+    return [
+        (s, check)
+        for s, check in _match(symptoms, DEFAULT_CHECKS)
+        if not (pod.terms.start_timeout and check.grace)
+    ]
+
+
+def _match(symptoms: Sequence[_Symptom], checks: Sequence[PodCheck]) -> list[tuple[_Symptom, PodCheck]]:
+    firsts = ((s, next((check for check in checks if check.matches(s.on, s.text)), None)) for s in symptoms)
+    return [(symptom, check) for symptom, check in firsts if check]
 
 
 def _issue(symptom: _Symptom, check: PodCheck, reason: str | None) -> Issue:

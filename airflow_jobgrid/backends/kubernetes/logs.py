@@ -86,8 +86,10 @@ class Logs:
             return
         if pod.deleted_at and pod.name in self._followers:
             self._followers[pod.name][0].join(2)  # The container may be gone, and this our only copy.
+        if pod.deleted_at and "terminated" not in pod.main:
+            return  # Its node does not answer, and asking would only hold up the other jobs.
         try:
-            self._copy(pod).absorb(self._api.stream(f"pods/{pod.name}/log", container=names.MAIN))
+            self._copy(pod).absorb(self._api.stream(f"pods/{pod.name}/log", silence=10, container=names.MAIN))
         except ApiError as error:
             self._api.call("GET", "pods", limit=1)
             if not self.is_following(pod):

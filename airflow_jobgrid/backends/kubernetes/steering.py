@@ -2,14 +2,73 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from airflow_jobgrid.backends.kubernetes import names
 from airflow_jobgrid.backends.kubernetes.api import Api, ApiError
 from airflow_jobgrid.backends.kubernetes.pods import Json, Pod, moment
+from airflow_jobgrid.backends.kubernetes.verdicts import STUCK_TERMINATING_SECONDS
+
+log = logging.getLogger(__name__)
+
+Action = Callable[[Api, Pod], None]
+
+_AGAIN_SECONDS = 5
+
+
+class Steering:
+    """Takes each action on a pod once. A refusal, as by a webhook, is that pod's trouble alone."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._planned: list[tuple[Action, Pod]] = []
+        self._again_at: dict[str, dict[Action, float]] = {}  # by uid
+        self.troubles: dict[str, str] = {}  # by uid
+
+    def plan(self, action: Action, pod: Pod) -> None:
+        if self.is_due(action, pod):
+            self._again_at.setdefault(pod.uid, {})[action] = math.inf
+            self._planned.append((action, pod))
+
+    def is_due(self, action: Action, pod: Pod) -> bool:
+        return time.monotonic() >= self._again_at.get(pod.uid, {}).get(action, 0)
+
+    def carry_out(self) -> None:
+        planned, self._planned = self._planned, []
+        self._api.for_each(lambda step: self._try(*step), planned)
+
+    def forget(self, pod: Pod) -> None:
+        self._again_at.pop(pod.uid, None)
+        self.troubles.pop(pod.uid, None)
+
+    def _try(self, action: Action, pod: Pod) -> None:
+        try:
+            action(self._api, pod)
+            self.troubles.pop(pod.uid, None)
+        except ApiError as error:
+            if error.status in {None, 401}:
+                raise
+            log.warning("Cannot change the pod %s: %s", pod.name, error)
+            self.troubles[pod.uid] = f"the API refuses to change its pod: {error}"
+            self._again_at[pod.uid][action] = time.monotonic() + _AGAIN_SECONDS
+
+
+def next_action(pod: Pod, now: float, *, must_stop: bool, is_refused: bool) -> Action | None:
+    if pod.deleted_at:
+        return None
+    if pod.stopped_at:
+        # If its node ignores the deadline, a deletion is what leads on to stuck_terminating.
+        patience = pod.spec.get("terminationGracePeriodSeconds", 30) + STUCK_TERMINATING_SECONDS
+        return delete if now > pod.stopped_at + patience or not pod.started_at else None
+    if must_stop:
+        return delete if is_refused else stop
+    if names.GATE in pod.gates:
+        return open_gate
+    return tighten_deadline if exact_deadline(pod) else None
 
 
 def open_gate(api: Api, pod: Pod) -> None:

@@ -32,8 +32,8 @@ def verdict(
 ) -> Outcome | None:
     """Return a pod's end, or None while it goes on. `was_cut_short`: it was seen deleted before its end."""
     ended = pod.main.get("terminated")
-    has_running_sidecar = any("running" in container.get("state", {}) for container in pod.containers)
-    if pod.has_finished or (ended and has_running_sidecar) or is_gone or (pod.deleted_at and not pod.node):
+    has_live_sidecar = any("terminated" not in container.get("state", {}) for container in pod.containers)
+    if pod.has_finished or (ended and has_live_sidecar) or is_gone or (pod.deleted_at and not pod.node):
         why = _disturbance(pod, events, was_cut_short=was_cut_short, is_gone=is_gone) or _own_end(pod)
     elif pod.deleted_at and now > pod.deleted_at + STUCK_TERMINATING_SECONDS:
         why = _stuck_terminating(pod)
@@ -81,15 +81,18 @@ def _disturbance(pod: Pod, events: Sequence[Event], *, was_cut_short: bool, is_g
     finished_at = pod.finished_at
 
     def came_first(at: float | None) -> bool:
-        return finished_at is None or at is None or at <= finished_at
+        # What we saw happen outweighs times from different clocks.
+        return was_cut_short or finished_at is None or at is None or at <= finished_at
 
     reason, message = pod.status.get("reason"), pod.status.get("message")
     disruption = pod.disruption
     is_carried_out = pod.deleted_at or is_gone or reason
     if disruption and is_carried_out and came_first(moment(disruption.get("lastTransitionTime"))):
         return _disruption(pod)
-    if pod.stopped_at and came_first(pod.stopped_at):
+    if pod.stopped_at and (came_first(pod.stopped_at) or reason == "DeadlineExceeded"):
         return _Why(Cause.CANCELLED)
+    if reason == "DeadlineExceeded" and not pod.started_at:
+        return _Why(Cause.STUCK_STARTING, "it did not start before the pod's deadline")
     if reason == "DeadlineExceeded":
         return _Why(Cause.TIMEOUT, "it ran past its deadline") if came_first(pod.deadline) else None
     if reason and not disruption:

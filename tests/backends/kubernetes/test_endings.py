@@ -80,6 +80,11 @@ def test_the_main_container_decides_while_a_sidecar_runs_on(site, namespace, cod
     namespace.wait_until_empty()
 
 
+def test_a_sidecar_that_never_starts_holds_nothing_up(site):
+    never = {"spec": {"containers": [{"name": "side", "image": "jobgrid.test/absent:1"}]}}
+    assert site.submit(command=["true"], overrides={"kubernetes": never}).wait() == [None]
+
+
 @pytest.mark.parametrize("is_watched", [True, False])
 def test_a_pod_deleted_by_hand_fails_even_if_it_exits_0(site, namespace, is_watched):
     task, pod = obliging(site, retry=Retry(failures=3))

@@ -2,8 +2,9 @@
 
 import pytest
 
+from airflow_jobgrid.backends.kubernetes import diagnosis
 from airflow_jobgrid.backends.kubernetes.diagnosis import diagnose
-from airflow_jobgrid.backends.kubernetes.pods import Event, Pod
+from airflow_jobgrid.backends.kubernetes.pods import Event, Pod, Terms
 from airflow_jobgrid.backends.kubernetes.verdicts import of_replicas, verdict
 from airflow_jobgrid.core.outcome import Outcome
 from airflow_jobgrid.core.states import Cause
@@ -128,3 +129,22 @@ def test_a_replica_that_lost_its_machine_explains_the_others_failures():
         Outcome(Cause.CANCELLED, 9, 3),
     ]
     assert of_replicas(outcomes)[:3] == ("preempted", 9, 1)
+
+
+def test_an_eviction_that_was_seen_counts_whatever_the_nodes_clock_says():
+    evicted = pod(exited(0), phase="Succeeded", deleted=12, conditions=disrupted("EvictionByEvictionAPI", 11))
+    assert verdict(evicted, [], ZERO + 12, was_cut_short=True, is_gone=False).cause == "preempted"
+
+
+def test_a_check_of_ones_own_that_matches_sets_the_defaults_aside():
+    stuck = waiting("ContainerCreating")
+    stuck.terms = Terms(checks=[{"on": "event", "pattern": "Multi-Attach", "grace": 1200}])
+    events = [Event("FailedAttachVolume", "Multi-Attach error", is_warning=True)]
+    assert diagnose(stuck, events, ZERO + 1199).issue is None
+    assert diagnose(stuck, events, ZERO + 1200).issue.retryable
+
+
+def test_replicas_do_not_wait_for_room_for_ever_while_others_run():
+    full = [diagnose(unscheduled("No preemption victims found"), [], ZERO + 999)]
+    assert diagnosis.of_replicas(full, running_for=None, terms=Terms()).issue is None
+    assert diagnosis.of_replicas(full, running_for=301, terms=Terms()).issue.cause == "unschedulable"

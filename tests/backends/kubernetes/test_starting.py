@@ -34,6 +34,10 @@ def test_stuck_pods_show_their_reason_while_they_wait_and_end_at_start_timeout(s
     ("fields", "message"),
     [
         ({"image": "Not A Name"}, "InvalidImageName"),
+        (
+            {"overrides": {"kubernetes": {"spec": {"schedulingGates": ["x"]}}}},
+            "do not have the shape of a pod",
+        ),
         ({"service_account": "nobody"}, 'serviceaccount "nobody" not found'),
         (
             {"overrides": {"kubernetes": {"spec": {"node_selector": {}}}}},
@@ -45,6 +49,13 @@ def test_what_can_never_run_fails_at_once(site, fields, message):
     task = site.submit(command=["true"], retry=Retry(failures=2), **fields)
     assert task.wait() == ["invalid"]
     assert message in task.jobs[0]["message"]
+
+
+def test_a_refused_change_is_shown_and_tried_again(proxy, site):
+    proxy.faults.append(("PATCH", 403))
+    task = site.submit(command=["true"])
+    task.wait_for_log("the API refuses to change its pod")
+    assert task.wait() == [None]
 
 
 def test_a_secret_created_late_lets_the_job_proceed(site, namespace):
@@ -66,6 +77,8 @@ def test_jobs_wait_for_a_quota_and_spend_nothing(site, namespace):
     wait_until(lambda: namespace.call("GET", "resourcequotas/two")["status"].get("used"), "the quota")
     task = site.submit(command=["true"], items=10, retry=Retry(interruptions=0))
     task.wait_for_log("waiting for quota: exceeded quota: two, requested: pods=1, limited: pods=2")
+    too_large = site.submit(command=["true"], replicas=3)
+    assert too_large.wait() == ["invalid"]
     task.wait()
     assert [(job["state"], job["attempts"]) for job in task.jobs] == [("succeeded", 1)] * 10
 
