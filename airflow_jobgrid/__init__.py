@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from airflow_jobgrid.backends.cloud_batch.config import CloudBatch as CloudBatch
     from airflow_jobgrid.backends.kubernetes.checks import PodCheck as PodCheck
     from airflow_jobgrid.backends.kubernetes.config import Kubernetes as Kubernetes
     from airflow_jobgrid.backends.local.config import LocalPool as LocalPool
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from airflow_jobgrid.templating import Job as Job
 
 _NAMES_BY_MODULE = {
+    "backends.cloud_batch.config": ["CloudBatch"],
     "backends.kubernetes.checks": ["PodCheck"],
     "backends.kubernetes.config": ["Kubernetes"],
     "backends.local.config": ["LocalPool"],

@@ -90,6 +90,7 @@ class Launch(NamedTuple):
     variables: Mapping[str, str]  # JOBGRID_INDEX, _COUNT, _ATTEMPT, _ITEM and ITEM_*; spec.env overrides them
     secrets: Mapping[SecretRef, str]  # those of spec.secrets that are Airflow connections
     owner: Mapping[str, str]  # dag_id, run_id and task_id, for labels
+    submission_id: int = 0  # attempts that share one tend to be stopped together
 
 
 class Unstarted(Enum):

@@ -109,7 +109,7 @@ class Dispatcher:
         spec = spec.for_attempt(job.attempts, raised_memory=job.raised_memory)
         task = submission.task
         owner = {"dag_id": task.dag_id, "run_id": task.run_id, "task_id": task.task_id}
-        return Launch(name, spec, config, variables, secrets.resolve(spec), owner)
+        return Launch(name, spec, config, variables, secrets.resolve(spec), owner, submission.id)
 
     def submission_of(self, job: JobRecord) -> Submission:
         return self._sources[job.submission_id].submission

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from airflow_jobgrid.backends import replicas
 from airflow_jobgrid.backends.base import Backend, BackendContext, BackendError, Launch, Report, Unstarted
-from airflow_jobgrid.backends.kubernetes import diagnosis, names, steering, verdicts
+from airflow_jobgrid.backends.kubernetes import diagnosis, names, steering
 from airflow_jobgrid.backends.kubernetes.api import Api
 from airflow_jobgrid.backends.kubernetes.cache import Cache, Seen
 from airflow_jobgrid.backends.kubernetes.config import Kubernetes
@@ -170,7 +171,7 @@ class KubernetesBackend(Backend):
             outcomes.append(Outcome(Cause.EXTERNALLY_DELETED, now, message="its pod is gone"))
         going = [seen.pod for seen in pods if not seen.outcome]
         if not going:
-            return verdicts.of_replicas(outcomes)
+            return replicas.outcome_of(outcomes)
 
         must_stop = name in self._stopping or any(outcome.cause for outcome in outcomes)
         for pod in going:

@@ -18,7 +18,6 @@ _CLEARLY_EARLIER_SECONDS = 60
 _NODE_IS_GONE = frozenset({"DeletionByTaintManager", "DeletionByPodGC", "NodeLost"})
 _DISPLACED = frozenset({"Evicted", "Preempting", "Terminated", "NodeShutdown", "Shutdown"})
 _COULD_NOT_START = frozenset({"StartError", "ContainerCannotRun"})
-_INTERRUPTIONS = frozenset({Cause.PREEMPTED, Cause.NODE_LOST})
 
 
 class _Why(NamedTuple):
@@ -49,30 +48,6 @@ def verdict(
         node=pod.node,
         result=ended.get("message", "").encode() if ended and why.cause is None else b"",
         retryable=why.retryable,
-    )
-
-
-def of_replicas(outcomes: Sequence[Outcome]) -> Outcome:
-    """Return the end of a job from those of its replicas, in order of rank."""
-    starts = [outcome.started_at for outcome in outcomes if outcome.started_at]
-    # When one replica loses its machine the others tend to fail too, and then the rest are stopped.
-    rank, first = min(
-        enumerate(outcomes),
-        key=lambda pair: (
-            pair[1].cause is None,
-            pair[1].cause is Cause.CANCELLED,
-            pair[1].cause not in _INTERRUPTIONS,
-            pair[1].ended_at if pair[1].cause else 0,
-        ),
-    )
-    if len(outcomes) > 1 and first.cause not in {None, Cause.CANCELLED}:
-        first = first._replace(message=f"replica {rank}: {first.message or 'it failed'}")
-    if first.cause is not Cause.STUCK_TERMINATING:
-        first = next((o for o in outcomes if o.cause is Cause.STUCK_TERMINATING), first)
-    return first._replace(
-        started_at=min(starts, default=None),
-        ended_at=max(outcome.ended_at for outcome in outcomes),
-        retryable=first.retryable and not starts,
     )
 
 

@@ -5,7 +5,8 @@ import pytest
 from airflow_jobgrid.backends.kubernetes import diagnosis
 from airflow_jobgrid.backends.kubernetes.diagnosis import diagnose
 from airflow_jobgrid.backends.kubernetes.pods import Event, Pod, Terms
-from airflow_jobgrid.backends.kubernetes.verdicts import of_replicas, verdict
+from airflow_jobgrid.backends.kubernetes.verdicts import verdict
+from airflow_jobgrid.backends.replicas import outcome_of
 from airflow_jobgrid.core.outcome import Outcome
 from airflow_jobgrid.core.states import Cause
 
@@ -128,7 +129,7 @@ def test_a_replica_that_lost_its_machine_explains_the_others_failures():
         Outcome(Cause.PREEMPTED, 6, 2),
         Outcome(Cause.CANCELLED, 9, 3),
     ]
-    assert of_replicas(outcomes)[:3] == ("preempted", 9, 1)
+    assert outcome_of(outcomes)[:3] == ("preempted", 9, 1)
 
 
 def test_an_eviction_that_was_seen_counts_whatever_the_nodes_clock_says():

@@ -1,0 +1,1 @@
+"""Jobs as tasks of Google Cloud Batch jobs."""

@@ -1,0 +1,78 @@
+"""Gathering launches into few Batch jobs."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Collection, Iterator, Sequence
+
+from airflow_jobgrid.backends.base import Launch
+from airflow_jobgrid.backends.cloud_batch import wrapper
+from airflow_jobgrid.backends.cloud_batch.batches import Batch, Handle
+from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
+
+_GATHER_SECONDS = 0.5
+_MOST_TABLE_BYTES = 400_000
+
+
+class Gathering:
+    """Launches that wait for others of their kin: those that differ only in variables and arguments."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[object, dict[str, Launch]] = {}
+        self._since: dict[object, float] = {}
+        self._kin_of: dict[str, object] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._kin_of
+
+    def add(self, launch: Launch) -> None:
+        kin = self._kin_of[launch.name] = _kin(launch)
+        self._waiting.setdefault(kin, {})[launch.name] = launch
+        self._since.setdefault(kin, time.monotonic())
+
+    def remove(self, name: str) -> None:
+        if (kin := self._kin_of.pop(name, None)) is not None:
+            del self._waiting[kin][name]
+            if not self._waiting[kin]:
+                del self._waiting[kin], self._since[kin]
+
+    def take(self, backlogged: Collection[object]) -> list[Batch]:
+        """Form Batch jobs. While tasks of the same kin still wait for a VM, only full ones are worth it."""
+        batches = []
+        for kin, waiting in list(self._waiting.items()):
+            *full, rest = _split(list(waiting.values()))
+            is_due = kin not in backlogged and time.monotonic() >= self._since[kin] + _GATHER_SECONDS
+            for launches in [*full, rest] if is_due else full:
+                job_id, tasks = launches[0].name, launches[0].spec.replicas
+                members = {launch.name: Handle(job_id, index, tasks) for index, launch in enumerate(launches)}
+                batches.append(Batch(job_id, members, launches, kin))
+                for name in members:
+                    self.remove(name)
+        return batches
+
+
+def _kin(launch: Launch) -> object:
+    spec = launch.spec
+    if spec.replicas > 1:
+        return launch.name
+    # The texts are the same objects for a whole array, so hashing them costs nothing after the first.
+    rest = dataclasses.replace(
+        spec, command=bool(spec.command) * ["-"], args=(), env={}, input=None, script=None
+    )
+    return launch.submission_id, spec.input, spec.script, repr(rest), tuple(launch.secrets.values())
+
+
+def _split(launches: Sequence[Launch]) -> Iterator[list[Launch]]:
+    most = CloudBatch.coerce(launches[0].config).for_job(launches[0].spec).tasks_per_job
+    shared = wrapper.variables(launches[0])
+    part: list[Launch] = []
+    size = 0
+    for launch in launches:
+        row_size = len(wrapper.row(launch, shared).encode())
+        if part and (len(part) == most or size + row_size > _MOST_TABLE_BYTES):
+            yield part
+            part, size = [], 0
+        part.append(launch)
+        size += row_size
+    yield part

@@ -1,0 +1,103 @@
+"""Reading the logs of all our Batch jobs with one query, a page at a time, within Cloud Logging's quota."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from airflow_jobgrid.backends.cloud_batch import wrapper
+from airflow_jobgrid.backends.cloud_batch.batches import Batch
+from airflow_jobgrid.backends.cloud_batch.service import Service
+
+# The quota is 60 calls a minute for a whole project, so all regions and reconnections share one pace.
+_SECONDS_PER_CALL = 1.25
+_next_call: dict[str, float] = defaultdict(float)
+
+_OVERLAP_SECONDS = 30  # for entries that become visible late, and for our own clock
+_MOST_JOBS_PER_QUERY = 200
+_TASK_INDEX = re.compile(r"group0-(\d+)")
+
+
+@dataclass
+class _Pass:
+    batches: dict[str, Batch]  # by uid
+    query: str
+    began: float
+    page_token: str = ""
+
+
+class Logs:
+    def __init__(self, service: Service, folder: Path, quota_key: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # They are read again from their start.
+        folder.mkdir(mode=0o700, parents=True)
+        self._service = service
+        self._folder = folder
+        self._quota_key = quota_key
+        self._pass: _Pass | None = None
+        self._seen: dict[str, dict[str, float]] = defaultdict(dict)  # when each entry came, by job and id
+
+    def file(self, attempt: str) -> Path:
+        return self._folder / f"{attempt}.log"
+
+    def forget(self, batch: Batch) -> None:
+        self._seen.pop(batch.uid, None)
+
+    def read_some(self, wanted: Sequence[Batch]) -> list[Batch]:
+        """Read a page if the quota allows. Return the jobs whose logs are now read to the end."""
+        if not (self._pass or wanted) or time.monotonic() < _next_call[self._quota_key]:
+            return []
+        _next_call[self._quota_key] = time.monotonic() + _SECONDS_PER_CALL
+        current, self._pass = self._pass or _begin(wanted), None  # An error starts the pass anew.
+        page = self._service.log_page(current.query, current.page_token)
+        self._take(page.entries, current.batches)
+        if page.next_page_token:
+            current.page_token, self._pass = page.next_page_token, current
+            return []
+        for uid, batch in current.batches.items():
+            batch.logs_read_at = current.began
+            if uid in self._seen:
+                recent = current.began - 2 * _OVERLAP_SECONDS
+                self._seen[uid] = {entry: at for entry, at in self._seen[uid].items() if at >= recent}
+        return list(current.batches.values())
+
+    def _take(self, entries: Iterable[Any], batches: dict[str, Batch]) -> None:
+        owners = {
+            uid: {i: name for name, handle in b.members.items() for i in handle.indices}
+            for uid, b in batches.items()
+        }
+        lines: dict[str, list[str]] = defaultdict(list)
+        for entry in entries:
+            uid, index = entry.labels.get("job_uid", ""), _TASK_INDEX.search(entry.labels.get("task_id", ""))
+            if not index or int(index[1]) not in owners.get(uid, ()) or entry.insert_id in self._seen[uid]:
+                continue
+            self._seen[uid][entry.insert_id] = (entry.receive_timestamp or entry.timestamp).timestamp()
+            output, is_end, end = entry.text_payload.partition(wrapper.marker(batches[uid].job_id))
+            if is_end:
+                batches[uid].ends[int(index[1])] = wrapper.read_end(end)
+            if output or not is_end:
+                lines[owners[uid][int(index[1])]].append(
+                    output if is_end else output.removesuffix("\n") + "\n"
+                )
+        for attempt, parts in lines.items():
+            with self.file(attempt).open("a", encoding="utf-8") as file:
+                file.writelines(parts)
+
+
+def _begin(wanted: Sequence[Batch]) -> _Pass:
+    batches = sorted(wanted, key=lambda batch: batch.logs_read_at)[:_MOST_JOBS_PER_QUERY]
+    created = [batch.job.create_time.timestamp() for batch in batches if batch.job]
+    since = min(max(batch.logs_read_at, at) for batch, at in zip(batches, created, strict=True))
+    uids = " OR ".join(f'"{batch.uid}"' for batch in batches)
+    query = f'labels.job_uid=({uids}) AND timestamp>="{_stamp(min(created))}" AND receiveTimestamp>="{_stamp(since)}"'
+    return _Pass({batch.uid: batch for batch in batches}, query, time.time())
+
+
+def _stamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds - _OVERLAP_SECONDS, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,136 @@
+"""Google's clients for one project and region, with the credentials of a connection."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import google.auth
+import grpc
+from google.api_core import exceptions
+from google.auth import impersonated_credentials
+from google.cloud import batch_v1
+from google.cloud.batch_v1.services.batch_service.transports import BatchServiceGrpcTransport
+from google.cloud.logging_v2.services.logging_service_v2 import LoggingServiceV2Client
+from google.cloud.logging_v2.services.logging_service_v2.transports import LoggingServiceV2GrpcTransport
+from google.oauth2 import service_account
+
+from airflow_jobgrid.backends.base import BackendContext, BackendError
+from airflow_jobgrid.backends.cloud_batch import requests
+from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
+
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+# We retry at our own pace. The client's retries would hold up every other job for a minute.
+_ONCE: dict[str, Any] = {"retry": None, "timeout": 30}
+_LOOPBACK = re.compile(r"(127\.\d+\.\d+\.\d+|localhost|\[::1\]):\d+")
+
+
+class Service:
+    def __init__(self, config: CloudBatch, context: BackendContext) -> None:
+        extras = connection_extras(config, context)
+        project = config.project or extras.get("project")
+        if config.endpoint and _LOOPBACK.fullmatch(config.endpoint):
+            options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+            channel = grpc.insecure_channel(config.endpoint, options)
+            self._batch = batch_v1.BatchServiceClient(transport=BatchServiceGrpcTransport(channel=channel))
+            self._logging = LoggingServiceV2Client(transport=LoggingServiceV2GrpcTransport(channel=channel))
+            project = project or "stand-in"
+        else:
+            credentials, own_project = find_credentials(extras)
+            elsewhere = {"api_endpoint": config.endpoint} if config.endpoint else None
+            self._batch = batch_v1.BatchServiceClient(credentials=credentials, client_options=elsewhere)
+            self._logging = LoggingServiceV2Client(credentials=credentials)
+            project = project or own_project
+        if not project:
+            raise BackendError("The Google Cloud project is not known. Give CloudBatch(project=).")
+        self.project: str = project
+        self._region = config.region
+
+    def create(self, request: batch_v1.CreateJobRequest) -> batch_v1.Job | None:
+        """Return the job of that id, which may be one that was there already."""
+        try:
+            return self._batch.create_job(request, **_ONCE)
+        except exceptions.AlreadyExists:
+            return self.job(request.job_id)
+
+    def job(self, job_id: str) -> batch_v1.Job | None:
+        try:
+            return self._batch.get_job(name=self._name(job_id), **_ONCE)
+        except exceptions.NotFound:
+            return None
+
+    def tasks(self, job_id: str) -> list[batch_v1.Task]:
+        request = batch_v1.ListTasksRequest(parent=f"{self._name(job_id)}/taskGroups/group0", page_size=500)
+        return list(self._batch.list_tasks(request, **_ONCE))
+
+    def cancel(self, job_id: str) -> None:
+        request = batch_v1.CancelJobRequest(
+            name=self._name(job_id), request_id=requests.request_id(job_id, "cancel")
+        )
+        # It may just have ended. The next read of the job tells, and cancels again if need be.
+        with suppress(exceptions.NotFound, exceptions.FailedPrecondition, exceptions.InvalidArgument):
+            self._batch.cancel_job(request, **_ONCE)
+
+    def log_page(self, query: str, page_token: str) -> Any:
+        request = {
+            "resource_names": [f"projects/{self.project}"],
+            "filter": f'logName="projects/{self.project}/logs/batch_task_logs" AND {query}',
+            "page_size": 1000,
+            "page_token": page_token,
+        }
+        return next(iter(self._logging.list_log_entries(request, **_ONCE).pages))
+
+    def link(self, job_id: str) -> str:
+        page = f"batch/jobsDetail/regions/{self._region}/jobs/{job_id}/details"
+        return f"https://console.cloud.google.com/{page}?project={self.project}"
+
+    def close(self) -> None:
+        self._batch.transport.close()
+        self._logging.transport.close()
+
+    def _name(self, job_id: str) -> str:
+        return f"projects/{self.project}/locations/{self._region}/jobs/{job_id}"
+
+
+def connection_extras(config: CloudBatch, context: BackendContext) -> Mapping[str, str]:
+    if config.conn_id is None:
+        return {}
+    if (connection := context.connection(config.conn_id)) is None:
+        raise BackendError(
+            f"There is no connection {config.conn_id!r}. Create one of type google_cloud_platform."
+        )
+    return {
+        name.removeprefix("extra__google_cloud_platform__"): value
+        for name, value in connection.items()
+        if value
+    }
+
+
+def find_credentials(extras: Mapping[str, str]) -> tuple[Any, str | None]:
+    """Return credentials, and the project that they belong to."""
+    credentials: Any
+    try:
+        if path := extras.get("key_path"):
+            credentials = service_account.Credentials.from_service_account_file(path, scopes=_SCOPES)
+            project = credentials.project_id
+        elif key := extras.get("keyfile_dict"):
+            credentials = service_account.Credentials.from_service_account_info(
+                json.loads(key), scopes=_SCOPES
+            )
+            project = credentials.project_id
+        else:
+            credentials, project = google.auth.default(scopes=_SCOPES)
+    except (OSError, google.auth.exceptions.DefaultCredentialsError) as error:
+        raise BackendError(f"Cannot find Google Cloud credentials: {error}") from None
+    except (ValueError, AttributeError):  # Their messages may quote the key.
+        raise BackendError(
+            "The connection's key is not a service account's JSON key. Paste it whole."
+        ) from None
+    if chain := re.findall(r"[^\s,\"'\[\]]+", extras.get("impersonation_chain", "")):
+        credentials = impersonated_credentials.Credentials(
+            credentials, chain[-1], _SCOPES, delegates=chain[:-1]
+        )
+    return credentials, project

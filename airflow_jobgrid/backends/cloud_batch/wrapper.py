@@ -1,0 +1,131 @@
+"""The shell text that each task of a Batch job runs.
+
+Batch gives at most 200 tasks an environment of their own and returns no value from any. So the text holds a
+table of what differs between tasks, as quoted data, and ends by printing a marker with the result.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from airflow_jobgrid.backends import scripts
+from airflow_jobgrid.backends.base import Launch
+from airflow_jobgrid.core.spec import JobSpec, SecretRef
+
+MOST_RESULT_BYTES = 64 * 2**10
+
+_SKELETON = """\
+jobgrid_folder=$(mktemp -d) || exit 125
+export JOBGRID_RESULT="$jobgrid_folder/result"
+jobgrid_end() {{
+  echo "{marker} $2 $(head -c {most} "$JOBGRID_RESULT" 2>/dev/null | base64 | tr -d '\\n')"
+  cd /; rm -rf "$jobgrid_folder"; exit "$1"
+}}
+jobgrid_kills() {{ grep -s '^oom_kill ' /sys/fs/cgroup/memory.events; }}
+case {selector} in
+{table}
+esac
+{setup}
+jobgrid_stage=command jobgrid_stopped= jobgrid_kills_before=$(jobgrid_kills)
+trap 'jobgrid_stopped=1; kill "$jobgrid_job" 2>/dev/null' TERM
+{run} 2>&1 & jobgrid_job=$!
+wait "$jobgrid_job"; jobgrid_status=$?
+[ -z "$jobgrid_stopped" ] || {{ wait "$jobgrid_job"; jobgrid_status=143 jobgrid_stage=stopped; }}
+[ "$jobgrid_status" != 137 ] || [ "$(jobgrid_kills)" = "$jobgrid_kills_before" ] || jobgrid_stage=memory
+{after}
+jobgrid_end "$jobgrid_status" "$jobgrid_stage"
+"""
+
+
+class End(NamedTuple):
+    stage: str  # command, prolog, epilog, stopped, memory, or what was missing: program, workdir
+    result: bytes
+
+
+def marker(job_id: str) -> str:
+    return f"jobgrid-end-of-{job_id}"
+
+
+def read_end(text: str) -> End:
+    """Read what follows the marker."""
+    stage, _, encoded = text.strip().partition(" ")
+    try:
+        return End(stage, base64.b64decode(encoded))
+    except binascii.Error:
+        return End(stage, encoded.encode())  # It is no JSON either, and fails as such.
+
+
+def secret_variable(spec: JobSpec, secret: SecretRef) -> str:
+    return secret.env or f"JOBGRID_SECRET_{spec.secrets.index(secret)}"
+
+
+def variables(launch: Launch) -> dict[str, str]:
+    return {**launch.variables, **launch.spec.env}
+
+
+def row(launch: Launch, shared: Mapping[str, str]) -> str:
+    """Return the commands that give one task its own variables and arguments."""
+    own = {name: value for name, value in variables(launch).items() if shared.get(name) != value}
+    exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in own.items())
+    return f"{exports}set -- {shlex.join([*launch.spec.command, *launch.spec.args])}"
+
+
+def text(job_id: str, launches: Sequence[Launch], shared: Mapping[str, str]) -> str:
+    spec = launches[0].spec
+    run, after = ([_script(spec, "script"), '"$@"'] if spec.script else ['"$@"']), []
+    if spec.prolog:
+        step = _script(spec, "prolog") if spec.prolog.startswith("#!") else '. "$jobgrid_folder/prolog"'
+        # One shell, so that what the prolog exports reaches the command. It may end early with `exit 0`.
+        program = f'jobgrid_folder=$0; go_on() {{ trap - EXIT; : > "$0/passed"; exec "$@"; }}; trap \'[ $? != 0 ] || go_on "$@"\' EXIT; {step}; go_on "$@"'
+        run = [shlex.join([*scripts.STRICTEST_SHELL, "-c", program]), '"$jobgrid_folder"', *run]
+        after.append('[ -e "$jobgrid_folder/passed" ] || [ -n "$jobgrid_stopped" ] || jobgrid_stage=prolog')
+    if spec.epilog:
+        after.append(f"{_script(spec, 'epilog')} 2>&1; jobgrid_code=$?")
+        after.append(
+            '[ "$jobgrid_status" != 0 ] || [ "$jobgrid_code" = 0 ] || jobgrid_status=$jobgrid_code jobgrid_stage=epilog'
+        )
+    return _SKELETON.format(
+        marker=marker(job_id),
+        most=MOST_RESULT_BYTES + 1,
+        selector='"$BATCH_TASK_INDEX"' if len(launches) > 1 else "0",
+        table="\n".join(f"{index}) {row(launch, shared)};;" for index, launch in enumerate(launches)),
+        setup="\n".join(_setup(spec)),
+        run=" ".join(run),
+        after="\n".join(after),
+    )
+
+
+def _setup(spec: JobSpec) -> list[str]:
+    lines = [
+        f'printf %s {shlex.quote(content)} > "$jobgrid_folder/{role}"' for role, content in spec.texts.items()
+    ]
+    if spec.input is not None:
+        lines.append('export JOBGRID_INPUT="$jobgrid_folder/input"')
+    if spec.replicas > 1:
+        lines.append(
+            'export JOBGRID_RANK="$BATCH_TASK_INDEX" JOBGRID_LEADER="$(head -n 1 "$BATCH_HOSTS_FILE")"'
+        )
+    if spec.workdir:
+        lines.append(f"cd -- {shlex.quote(spec.workdir)} || jobgrid_end 125 workdir")
+    elif not spec.image:
+        lines.append('mkdir "$jobgrid_folder/work"; cd "$jobgrid_folder/work"')
+    for secret in spec.secrets:
+        if secret.path:
+            name, path = secret_variable(spec, secret), shlex.quote(secret.path)
+            lines.append(
+                f'mkdir -p "$(dirname -- {path})"; (umask 077; printf %s "${name}" > {path}); unset {name}'
+            )
+    if spec.command and not spec.prolog:
+        lines.append(
+            'command -v -- "$1" >/dev/null || { printf %s "$1" > "$JOBGRID_RESULT"; jobgrid_end 127 program; }'
+        )
+    return lines
+
+
+def _script(spec: JobSpec, role: str) -> str:
+    *interpreter, _ = scripts.run_script(scripts.STRICTEST_SHELL, spec.texts[role], role)
+    return f'{shlex.join(interpreter)} "$jobgrid_folder/{role}"'
