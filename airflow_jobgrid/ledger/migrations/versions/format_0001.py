@@ -127,7 +127,7 @@ def upgrade() -> None:
         sa.Column("finished_at", sa.Double()),
         sa.Column("due_at", sa.Double()),
         sa.Column("stop_cause", sa.Text()),
-        sa.Column("stop_retryable", sa.Boolean(), server_default=sa.text("0"), nullable=False),
+        sa.Column("stop_retryable", sa.Boolean(), server_default=sa.false(), nullable=False),
         sa.Column("cause", sa.Text()),
         sa.Column("exit_code", sa.Integer()),
         sa.Column("message", sa.Text()),
