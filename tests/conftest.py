@@ -71,6 +71,15 @@ def namespace(cluster):
     namespace.wait_until_empty()
 
 
+@pytest.fixture
+def stand_in():
+    """Cloud Batch alone is not the real thing."""
+    from airflow_jobgrid.testing.cloud_batch import StandIn
+
+    with StandIn(secrets={"projects/stand-in/secrets/token/versions/latest": "from-the-manager"}) as server:
+        yield server
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def ledger_url(request, tmp_path):
     if request.param == "sqlite":

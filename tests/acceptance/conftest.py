@@ -42,7 +42,8 @@ def shared_airflow(shared_folder):
     with locked(shared_folder / "starting", fcntl.LOCK_EX):
         if not airflow.home.exists():
             dags = shutil.copytree(DAGS, shared_folder / "dags")
-            shutil.copy(ROOT / "dags" / "checksums_on_kubernetes.py", dags)
+            for example in (ROOT / "dags").glob("*_on_*.py"):
+                shutil.copy(example, dags)
             for name, code in examples().items():
                 (dags / f"{name}.py").write_text(code)
             airflow.create(dags, env=ENVIRONMENT | metadata_database(shared_folder)).start_all()

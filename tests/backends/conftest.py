@@ -1,5 +1,6 @@
 import pytest
 
+from airflow_jobgrid import CloudBatch
 from tests.backends.driver import Driver
 from tests.backends.local.support import fake_engines, local_pool
 from tests.support.kubernetes import BUSYBOX
@@ -33,7 +34,15 @@ def kubernetes(namespace, tmp_path):
     driver.backend.close()
 
 
-@pytest.fixture(params=["host", "podman", "kubernetes"])
+@pytest.fixture
+def cloud_batch(stand_in, tmp_path):
+    driver = Driver(CloudBatch(endpoint=stand_in.endpoint, plain_secrets=True), tmp_path)
+    driver.warns_before_killing = driver.limits_memory = driver.removes_what_has_ended = False
+    yield driver
+    driver.backend.close()
+
+
+@pytest.fixture(params=["host", "podman", "kubernetes", "cloud_batch"])
 def driver(request):
     """Each backend in turn. To add one, name a fixture here that yields its `Driver`."""
     return request.getfixturevalue(request.param)

@@ -29,6 +29,9 @@ def result_of(outcome):
 
 
 class Driver:
+    # What a backend's fixture turns off if its service cannot do it.
+    warns_before_killing = limits_memory = removes_what_has_ended = True
+
     def __init__(self, config, state_dir, connections=None, ledger_id="test-ledger", **job_defaults):
         self.ledger_id = ledger_id
         self.connections = connections or {}

@@ -80,13 +80,13 @@ def test_a_running_job_that_exits_0_when_stopped_is_cancelled(driver):
     name = driver.start(script=OBLIGING)
     eventually(lambda: driver.observe() and driver.reports[name].phase == Phase.RUNNING)
     assert driver.stop(name).cause == Cause.CANCELLED
-    assert "warned" in driver.log(name)
+    assert ("warned" in driver.log(name)) == driver.warns_before_killing
 
 
 def test_a_job_that_ignores_the_warning_is_killed_and_its_epilog_runs(driver):
     name = driver.start(script="trap '' TERM; echo ready; sleep 600", epilog="echo after", stop_grace=0.2)
     assert driver.stop(name).cause == Cause.CANCELLED
-    assert "after" in driver.log(name)
+    assert ("after" in driver.log(name)) == driver.warns_before_killing
 
 
 def test_a_stop_that_comes_too_late_changes_nothing(driver):
@@ -102,6 +102,8 @@ def test_a_job_past_its_timeout_fails_even_if_it_exits_0(driver):
 
 
 def test_a_job_past_its_memory_is_out_of_memory(driver):
+    if not driver.limits_memory:
+        pytest.skip("the stand-in runs no containers, so it limits no memory")
     hoard = 'BEGIN { s = "x"; for (i = 0; i < 27; i++) s = s s; system("sleep 600") }'
     outcome, _ = driver.run(command=["awk", hoard], memory="32Mi")
     assert outcome.cause == Cause.OUT_OF_MEMORY
@@ -184,7 +186,7 @@ def test_the_first_look_finds_what_the_ledger_has_finished_with_until_it_is_rele
     name = driver.launch(command=["echo", "hi"])
     driver.wait(name)
     driver.restart()
-    assert name in driver.backend.observe({}, 0)
+    assert (name in driver.backend.observe({}, 0)) == driver.removes_what_has_ended
     driver.release(name)
     eventually(lambda: not driver.log(name))
     driver.restart()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from google.cloud import batch_v1
 
@@ -11,6 +11,11 @@ from airflow_jobgrid.backends.base import Launch
 from airflow_jobgrid.backends.cloud_batch.wrapper import End
 
 State = batch_v1.JobStatus.State
+
+
+def seconds(moment: Any) -> float | None:
+    """The client declares a Timestamp, but gives a datetime, or None where it is not set."""
+    return moment.timestamp() if moment else None
 
 
 class Handle(NamedTuple):
@@ -53,8 +58,12 @@ class Batch:
     next_read: float = 0.0
 
     @property
-    def state(self) -> State:
+    def state(self) -> int:
         return self.job.status.state if self.job else State.STATE_UNSPECIFIED
+
+    @property
+    def created_at(self) -> float:
+        return (self.job and seconds(self.job.create_time)) or 0.0
 
     @property
     def is_over(self) -> bool:
@@ -77,8 +86,5 @@ class Batch:
 
     @property
     def latest_event(self) -> str:
-        return (
-            self.job.status.status_events[-1].description
-            if self.job and self.job.status.status_events
-            else ""
-        )
+        events = self.job.status.status_events if self.job else []
+        return next((event.description for event in reversed(events) if event.description), "")

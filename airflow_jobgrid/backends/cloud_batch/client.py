@@ -180,7 +180,7 @@ class CloudBatchBackend(Backend):
 
     def _update(self, batch: Batch, job: batch_v1.Job | None) -> None:
         """Take in a job's status, and read its tasks only if that has changed."""
-        has_changed = job is None or batch.job is None or job.status != batch.job.status
+        has_changed = job is None or batch.job is None or _standing(job) != _standing(batch.job)
         if job is None or job.uid != batch.uid:
             batch.is_gone = True
         elif has_changed:
@@ -214,6 +214,12 @@ class CloudBatchBackend(Backend):
     def _tell(self, name: str, report: Report) -> None:
         if report != self._told.get(name):
             self._news[name] = self._told[name] = report
+
+
+def _standing(job: batch_v1.Job) -> object:
+    """Return a job's status, less its running time, which is new at every read."""
+    counts = {name: dict(group.counts) for name, group in job.status.task_groups.items()}
+    return job.status.state, counts, len(job.status.status_events)
 
 
 def _has_backlog(batch: Batch) -> bool:

@@ -11,7 +11,7 @@ from airflow_jobgrid.backends.cloud_batch import wrapper
 from airflow_jobgrid.backends.cloud_batch.batches import Batch, Handle
 from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
 
-_GATHER_SECONDS = 0.5
+_GATHER_SECONDS, _BACKLOGGED_SECONDS = 0.5, 30
 _MOST_TABLE_BYTES = 400_000
 
 
@@ -38,12 +38,15 @@ class Gathering:
                 del self._waiting[kin], self._since[kin]
 
     def take(self, backlogged: Collection[object]) -> list[Batch]:
-        """Form Batch jobs. While tasks of the same kin still wait for a VM, only full ones are worth it."""
+        """Form Batch jobs. While tasks of the same kin still wait for a VM, there is no hurry to."""
         batches = []
         for kin, waiting in list(self._waiting.items()):
-            *full, rest = _split(list(waiting.values()))
-            is_due = kin not in backlogged and time.monotonic() >= self._since[kin] + _GATHER_SECONDS
-            for launches in [*full, rest] if is_due else full:
+            first = next(iter(waiting.values()))
+            most = CloudBatch.coerce(first.config).for_job(first.spec).tasks_per_job
+            patience = _BACKLOGGED_SECONDS if kin in backlogged else _GATHER_SECONDS
+            is_due = time.monotonic() >= self._since[kin] + patience
+            ready = list(waiting.values())[: None if is_due else len(waiting) - len(waiting) % most]
+            for launches in _split(ready, most) if ready else ():
                 job_id, tasks = launches[0].name, launches[0].spec.replicas
                 members = {launch.name: Handle(job_id, index, tasks) for index, launch in enumerate(launches)}
                 batches.append(Batch(job_id, members, launches, kin))
@@ -63,8 +66,7 @@ def _kin(launch: Launch) -> object:
     return launch.submission_id, spec.input, spec.script, repr(rest), tuple(launch.secrets.values())
 
 
-def _split(launches: Sequence[Launch]) -> Iterator[list[Launch]]:
-    most = CloudBatch.coerce(launches[0].config).for_job(launches[0].spec).tasks_per_job
+def _split(launches: Sequence[Launch], most: int) -> Iterator[list[Launch]]:
     shared = wrapper.variables(launches[0])
     part: list[Launch] = []
     size = 0

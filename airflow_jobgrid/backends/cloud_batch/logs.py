@@ -92,10 +92,11 @@ class Logs:
 
 def _begin(wanted: Sequence[Batch]) -> _Pass:
     batches = sorted(wanted, key=lambda batch: batch.logs_read_at)[:_MOST_JOBS_PER_QUERY]
-    created = [batch.job.create_time.timestamp() for batch in batches if batch.job]
-    since = min(max(batch.logs_read_at, at) for batch, at in zip(batches, created, strict=True))
+    created = [batch.created_at for batch in batches]
+    since = min(max(batch.logs_read_at, batch.created_at) for batch in batches)
     uids = " OR ".join(f'"{batch.uid}"' for batch in batches)
-    query = f'labels.job_uid=({uids}) AND timestamp>="{_stamp(min(created))}" AND receiveTimestamp>="{_stamp(since)}"'
+    times = f'timestamp>="{_stamp(min(created))}" AND receiveTimestamp>="{_stamp(since)}"'
+    query = f"labels.job_uid=({uids}) AND {times}"
     return _Pass({batch.uid: batch for batch in batches}, query, time.time())
 
 

@@ -177,8 +177,9 @@ def _environment(project: str, launch: Launch, shared: dict[str, str], settings:
             variables[name] = launch.secrets[secret]
         else:
             raise InvalidJobError(
-                f"the connection {secret.ref!r} would be readable in the Batch job's definition. Keep the "
-                "value in Secret Manager under another name, or accept that with CloudBatch(plain_secrets=True)."
+                f"the connection {secret.ref!r} would be readable in the Batch job's definition. "
+                "Keep the value in Secret Manager under another name, or accept that with "
+                "CloudBatch(plain_secrets=True)."
             )
     return {"variables": variables, "secret_variables": managed}
 

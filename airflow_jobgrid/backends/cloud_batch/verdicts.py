@@ -5,7 +5,7 @@ from __future__ import annotations
 from google.cloud import batch_v1
 
 from airflow_jobgrid.backends import replicas
-from airflow_jobgrid.backends.cloud_batch.batches import Batch, Handle, State
+from airflow_jobgrid.backends.cloud_batch.batches import Batch, Handle, State, seconds
 from airflow_jobgrid.backends.cloud_batch.wrapper import MOST_RESULT_BYTES, End
 from airflow_jobgrid.core.outcome import Outcome, Progress
 from airflow_jobgrid.core.states import Cause, Phase
@@ -67,7 +67,7 @@ def _outcome(batch: Batch, index: int, link: str) -> Outcome | None:
     events = task.status_events if task and has_ended(task) else []
     return Outcome(
         cause=cause,
-        ended_at=events[-1].event_time.timestamp() if events and events[-1].event_time else seen_at,
+        ended_at=(seconds(events[-1].event_time) if events else None) or seen_at,
         started_at=started_at,
         exit_code=0 if succeeded else code,
         message=message and (message if end else f"{message}: {link}"),
@@ -120,4 +120,4 @@ def _started_at(task: batch_v1.TaskStatus | None) -> float | None:
     running = [
         e.event_time for e in (task.status_events if task else ()) if e.task_state == TaskState.RUNNING
     ]
-    return running[-1].timestamp() if running and running[-1] else None
+    return seconds(running[-1]) if running else None

@@ -39,6 +39,19 @@ wait "$jobgrid_job"; jobgrid_status=$?
 {after}
 jobgrid_end "$jobgrid_status" "$jobgrid_stage"
 """
+# One shell, so that what the prolog exports reaches the command. A prolog may end early with `exit 0`.
+_AFTER_PROLOG = """\
+jobgrid_folder=$0
+jobgrid_go_on() {{ trap - EXIT; : > "$0/passed"; exec "$@"; }}
+trap '[ $? != 0 ] || jobgrid_go_on "$@"' EXIT; trap 'exit 143' TERM
+{step}
+jobgrid_go_on "$@\""""
+_AFTER_EPILOG = """\
+if [ "$jobgrid_status" = 0 ] && [ "$jobgrid_code" != 0 ]; then
+  jobgrid_status=$jobgrid_code jobgrid_stage=epilog
+fi"""
+_REQUIRE_PROGRAM = """\
+command -v -- "$1" >/dev/null || { printf %s "$1" > "$JOBGRID_RESULT"; jobgrid_end 127 program; }"""
 
 
 class End(NamedTuple):
@@ -79,15 +92,12 @@ def text(job_id: str, launches: Sequence[Launch], shared: Mapping[str, str]) -> 
     run, after = ([_script(spec, "script"), '"$@"'] if spec.script else ['"$@"']), []
     if spec.prolog:
         step = _script(spec, "prolog") if spec.prolog.startswith("#!") else '. "$jobgrid_folder/prolog"'
-        # One shell, so that what the prolog exports reaches the command. It may end early with `exit 0`.
-        program = f'jobgrid_folder=$0; go_on() {{ trap - EXIT; : > "$0/passed"; exec "$@"; }}; trap \'[ $? != 0 ] || go_on "$@"\' EXIT; {step}; go_on "$@"'
+        program = _AFTER_PROLOG.format(step=step)
         run = [shlex.join([*scripts.STRICTEST_SHELL, "-c", program]), '"$jobgrid_folder"', *run]
         after.append('[ -e "$jobgrid_folder/passed" ] || [ -n "$jobgrid_stopped" ] || jobgrid_stage=prolog')
     if spec.epilog:
         after.append(f"{_script(spec, 'epilog')} 2>&1; jobgrid_code=$?")
-        after.append(
-            '[ "$jobgrid_status" != 0 ] || [ "$jobgrid_code" = 0 ] || jobgrid_status=$jobgrid_code jobgrid_stage=epilog'
-        )
+        after.append(_AFTER_EPILOG)
     return _SKELETON.format(
         marker=marker(job_id),
         most=MOST_RESULT_BYTES + 1,
@@ -120,9 +130,7 @@ def _setup(spec: JobSpec) -> list[str]:
                 f'mkdir -p "$(dirname -- {path})"; (umask 077; printf %s "${name}" > {path}); unset {name}'
             )
     if spec.command and not spec.prolog:
-        lines.append(
-            'command -v -- "$1" >/dev/null || { printf %s "$1" > "$JOBGRID_RESULT"; jobgrid_end 127 program; }'
-        )
+        lines.append(_REQUIRE_PROGRAM)
     return lines
 
 

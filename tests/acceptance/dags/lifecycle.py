@@ -62,3 +62,6 @@ def defer_at_once(context):
 with scenario("forty", max_active_tasks=40):
     for number in range(40):
         JobOperator(task_id=f"quick_{number}", job=Job(command=["true"]), pre_execute=defer_at_once)
+
+with scenario("gated_elsewhere"):
+    run("job", "echo waiting at the gate; sleep 900", backend="{{ dag_run.conf.backend }}")

@@ -1,12 +1,13 @@
 import pytest
 
 from tests.backends.kubernetes.proxy import Proxy
-from tests.backends.kubernetes.site import Site
+from tests.backends.site import Site
+from tests.support.kubernetes import BUSYBOX
 
 
 @pytest.fixture
 def site(namespace, tmp_path):
-    site = Site(namespace, tmp_path)
+    site = Site(namespace.backend(), tmp_path, namespace.connections, image=BUSYBOX)
     site.start_controller()
     yield site
     try:

@@ -16,14 +16,14 @@ trap 'echo warned; exit 0' TERM; echo ready; sleep 600 & wait
 SIDECAR = {"spec": {"containers": [{"name": "side", "image": BUSYBOX, "command": ["sleep", "600"]}]}}
 
 
-def obliging(site, **fields):
+def obliging(site, namespace, **fields):
     task = site.submit(command=["sh", "-c", OBLIGING], **fields)
     task.wait_for_log("ready")
-    return task, site.namespace.pod_in("Running")
+    return task, namespace.pod_in("Running")
 
 
 def test_an_evicted_pod_that_exits_0_is_rerun_as_an_interruption(site, namespace):
-    task, pod = obliging(site)
+    task, pod = obliging(site, namespace)
     namespace.evict(pod)
     assert task.wait() == ["preempted", None]
     assert (task.results, task.outputs[0]) == (2, "ready\nwarned\n")
@@ -41,7 +41,9 @@ def test_a_preempted_pod_waits_for_room_beyond_its_start_timeout_and_is_rerun(si
         "POST", "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": urgent}, "value": 1000}
     )
     holder = {"name": "main", "resources": {"limits": {slot: "1"}}}
-    task, _ = obliging(site, overrides={"kubernetes": {"spec": {"containers": [holder]}}}, start_timeout=20)
+    task, _ = obliging(
+        site, namespace, overrides={"kubernetes": {"spec": {"containers": [holder]}}}, start_timeout=20
+    )
     rival = holder | {"image": BUSYBOX, "command": ["sleep", "25"]}
     namespace.create(
         "pods", "rival", spec={"priorityClassName": urgent, "restartPolicy": "Never", "containers": [rival]}
@@ -87,7 +89,7 @@ def test_a_sidecar_that_never_starts_holds_nothing_up(site):
 
 @pytest.mark.parametrize("is_watched", [True, False])
 def test_a_pod_deleted_by_hand_fails_even_if_it_exits_0(site, namespace, is_watched):
-    task, pod = obliging(site, retry=Retry(failures=3))
+    task, pod = obliging(site, namespace, retry=Retry(failures=3))
     if not is_watched:
         site.stop_controller()
     namespace.call("DELETE", f"pods/{pod}")

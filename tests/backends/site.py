@@ -1,4 +1,4 @@
-"""A real controller and ledger on the real cluster, without Airflow."""
+"""A real controller and ledger on one target, without Airflow."""
 
 import threading
 import uuid
@@ -16,15 +16,15 @@ from airflow_jobgrid.ledger import attempts, listings, logs, results, rows, sett
 from airflow_jobgrid.ledger.database import Ledger
 from scripts.local_airflow import wait_until
 from tests.support.fakes import FakeAirflow
-from tests.support.kubernetes import BUSYBOX
 
 
 class Site:
-    def __init__(self, namespace, folder):
-        self.namespace = namespace
+    def __init__(self, backend, folder, connections, **job_defaults):
+        self.backend = backend
+        self.job_defaults = job_defaults
         self.ledger = Ledger(f"sqlite:///{folder / 'ledger.db'}")
         self.airflow = FakeAirflow()
-        self.airflow.connections = namespace.connections
+        self.airflow.connections = connections
         self.settings = ControllerSettings(state_dir=folder)
 
     def start_controller(self):
@@ -38,8 +38,8 @@ class Site:
         self._thread.join()
 
     def submit(self, *, items=None, backend=None, **fields):
-        config = backend or self.namespace.backend()
-        job, token = JobFields(**{"image": BUSYBOX} | fields), uuid.uuid4().hex
+        config = backend or self.backend
+        job, token = JobFields(**self.job_defaults | fields), uuid.uuid4().hex
         plan = plan_single(job, config.check) if items is None else plan_array(job, items, config.check)
         request = submitting.Request(
             plan=plan,

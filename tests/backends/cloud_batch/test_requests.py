@@ -1,0 +1,244 @@
+"""Each setting, on the request that is sent."""
+
+import json
+import re
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from google.cloud import batch_v1
+
+from airflow_jobgrid import CloudBatch, InvalidJobError, Mount, Secret
+from airflow_jobgrid.backends.base import BackendContext, BackendError, Launch
+from airflow_jobgrid.backends.cloud_batch import machines, requests, service
+from tests.backends.driver import spec_of
+
+G, A = "task_groups.0", "allocation_policy"
+T, POLICY = f"{G}.task_spec", f"{A}.instances.0.policy"
+CONTAINER = f"{T}.runnables.1.container"
+IMAGE, GPUS = {"image": "bwa:0.7"}, {"gpu": 2, "gpu_type": "nvidia-tesla-t4"}
+NETWORK = {
+    "network": "global/networks/n",
+    "subnetwork": "regions/us-central1/subnetworks/s",
+    "no_external_ip": True,
+}
+HOSTS = {"host_prolog": "echo before", "host_epilog": "echo after"}
+DEVICES = (
+    "--device /dev/nvidiactl --device /dev/nvidia-uvm --device /dev/nvidia-uvm-tools --device /dev/nvidia0"
+)
+
+
+def request(settings=(), fields=(), count=1, secrets=None):
+    config, spec = CloudBatch(**dict(settings)), spec_of(**{"command": ["true"]} | dict(fields))
+    config.check(spec)
+    owner = {"dag_id": "Données", "run_id": "manual__2026-01-01T00:00:00+00:00" * 9, "task_id": "plain"}
+    held = {secret: secrets for secret in spec.secrets if secrets}
+    launches = [
+        Launch(f"jg-a-{n}-1", spec, config, {"JOBGRID_INDEX": str(n)}, held, owner) for n in range(count)
+    ]
+    return requests.create_request("p", "jg-a-0-1", launches)
+
+
+def at(job, path):
+    value = batch_v1.Job.to_dict(job, use_integers_for_enums=False)
+    for step in path.split("."):
+        value = value[int(step) if step.isdigit() else step]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields", "path", "expected"),
+    [
+        ({}, {"priority": 7}, "priority", "7"),
+        ({}, IMAGE, f"{CONTAINER}.image_uri", "bwa:0.7"),
+        ({}, IMAGE, f"{CONTAINER}.options", ""),
+        ({}, {}, f"{G}.permissive_ssh", False),
+        ({"ssh": True}, {}, f"{G}.permissive_ssh", True),
+        ({"ssh": True}, IMAGE, f"{CONTAINER}.volumes.2", "/root/.ssh:/root/.ssh:ro"),
+        (
+            {"privileged": True},
+            IMAGE,
+            f"{CONTAINER}.options",
+            "--privileged --ipc=host --pid=host --uts=host --network=host",
+        ),
+        (
+            {"docker_options": "--shm-size=1g"},
+            IMAGE | GPUS | {"gpu": 1},
+            f"{CONTAINER}.options",
+            f"--gpus all {DEVICES} --shm-size=1g",
+        ),
+        ({}, {"replicas": 3}, f"{G}.task_count", "3"),
+        ({"parallelism": 1}, {"replicas": 3}, f"{G}.parallelism", "3"),
+        ({}, {"replicas": 3}, f"{G}.require_hosts_file", True),
+        ({"tasks_per_node": 4}, {}, f"{G}.task_count_per_node", "4"),
+        ({"machine_type": "n2-standard-8"}, {}, f"{POLICY}.machine_type", "n2-standard-8"),
+        (
+            {"machine_type": "n2-standard-8", "tasks_per_node": 4},
+            {},
+            f"{T}.compute_resource.cpu_milli",
+            "2000",
+        ),
+        (
+            {"machine_type": "e2-small"},
+            {"overrides": {"cloud_batch": {"machine_type": "c3-standard-4"}}},
+            f"{POLICY}.machine_type",
+            "c3-standard-4",
+        ),
+        ({"instance_template": "t"}, {}, f"{A}.instances.0.instance_template", "t"),
+        ({"cpu_platform": "Intel Ice Lake"}, {}, f"{POLICY}.min_cpu_platform", "Intel Ice Lake"),
+        ({}, {}, f"{POLICY}.provisioning_model", "STANDARD"),
+        ({}, {"spot": True}, f"{POLICY}.provisioning_model", "SPOT"),
+        ({}, GPUS, f"{POLICY}.accelerators.0.count", "2"),
+        ({}, GPUS, f"{A}.instances.0.install_gpu_drivers", True),
+        (
+            {},
+            {"cpu": 0.5, "memory": "1GB", "disk": "1Gi"},
+            f"{T}.compute_resource",
+            {"cpu_milli": "500", "memory_mib": "954", "boot_disk_mib": "1024"},
+        ),
+        ({"boot_disk": "100Gi"}, {}, f"{POLICY}.boot_disk.size_gb", "100"),
+        ({}, {"timeout": "1h30m"}, f"{T}.max_run_duration", "5400s"),
+        ({}, {"env": {"A": "a b"}}, f"{T}.environment.variables.A", "a b"),
+        (
+            {},
+            {"secrets": [Secret("s", key="3", env="A")]},
+            f"{T}.environment.secret_variables",
+            {"A": "projects/p/secrets/s/versions/3"},
+        ),
+        (
+            {},
+            {"mounts": [Mount("gs://b/dir/", "/in/")]},
+            f"{T}.volumes.0",
+            {"gcs": {"remote_path": "b/dir"}, "mount_path": "/in", "mount_options": []},
+        ),
+        (
+            {},
+            {"mounts": [Mount("nfs://s/dir", "/in", True)]},
+            f"{T}.volumes.0",
+            {"nfs": {"server": "s", "remote_path": "/dir"}, "mount_path": "/in", "mount_options": ["ro"]},
+        ),
+        ({}, IMAGE | {"mounts": [Mount("file:///host", "/in")]}, f"{CONTAINER}.volumes", ["/host:/in:rw"]),
+        (
+            {},
+            IMAGE | {"mounts": [Mount("gs://b", "/out"), Mount("gs://b", "/in", True)]},
+            f"{CONTAINER}.volumes",
+            ["/mnt/disks/jobgrid-0:/in:ro", "/mnt/disks/jobgrid-0:/out:rw"],
+        ),
+        ({}, {}, "logs_policy.destination", "CLOUD_LOGGING"),
+        ({"logs_path": "/out/log"}, {}, "logs_policy", {"destination": "PATH", "logs_path": "/out/log"}),
+        ({"labels": {"accounting": "lab-7"}}, {}, "labels.accounting", "lab-7"),
+        (
+            {"labels": {"accounting": "lab-7"}},
+            {"labels": {"accounting": "own"}},
+            f"{A}.labels.accounting",
+            "own",
+        ),
+        ({}, {"service_account": "a@p.iam"}, f"{A}.service_account.email", "a@p.iam"),
+        (NETWORK, {}, f"{A}.network.network_interfaces.0.no_external_ip_address", True),
+        (
+            {"allowed_locations": ["zones/us-central1-a"]},
+            {},
+            f"{A}.location.allowed_locations",
+            ["zones/us-central1-a"],
+        ),
+    ],
+)
+def test_a_setting_reaches_a_request_that_the_stand_in_accepts(
+    stand_in, tmp_path, settings, fields, path, expected
+):
+    stand_in.hold("so that nothing runs")
+    client = service.Service(CloudBatch(endpoint=stand_in.endpoint), BackendContext("l", 1, tmp_path, {}.get))
+    client.create(request(settings, fields))
+    client.close()
+    assert at(stand_in.created[0].job, path) == expected
+
+
+def test_the_request_names_its_place_and_is_the_same_each_time():
+    first, second = request({"region": "europe-west4"}), request({"region": "europe-west4"})
+    assert (first.parent, first.job_id, first) == ("projects/p/locations/europe-west4", "jg-a-0-1", second)
+    assert first.request_id
+
+
+def test_host_scripts_have_barriers_only_where_all_tasks_run_together():
+    def steps(**arguments):
+        runnables = request(HOSTS, **arguments).job.task_groups[0].task_spec.runnables
+        return [(step.barrier.name or step.script.text[:11], step.always_run) for step in runnables]
+
+    before, main, after = ("echo before", False), ("#!/bin/sh\nj", False), ("echo after", True)
+    barriers = [(f"{name}_barrier", False) for name in ("before_job", "after_prolog", "after_job")]
+    assert steps(fields={"replicas": 2}) == [barriers[0], before, barriers[1], main, barriers[2], after]
+    assert steps(count=3) == [before, main, after]
+
+
+@pytest.mark.parametrize(
+    ("machine_type", "cores"),
+    {
+        "n2-standard-8": 8,
+        "n2-custom-4-16384": 4,
+        "custom-2-4096": 2,
+        "a2-highgpu-1g": 12,
+        "a2-megagpu-16g": 96,
+        "a3-highgpu-8g": 208,
+        "c3-standard-22-lssd": 22,
+        "e2-micro": 2,
+        "novel": None,
+    }.items(),
+)
+def test_cores_follow_from_the_machine_type(machine_type, cores):
+    assert machines.cores(machine_type) == cores
+
+
+def test_any_ids_give_valid_and_distinct_labels():
+    ids = ["etl", "ETL", "étl", "Étl", "e.tl", "e-tl", "x" * 250, "x" * 249 + "y", "日本語", "中国語", ""]
+    labels = [requests.as_label(text) for text in ids]
+    assert len(set(labels)) == len(ids)
+    assert all(re.fullmatch(r"[a-z0-9_-]{0,63}", label) for label in labels)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields", "message"),
+    [
+        ({}, {"mounts": [{"source": "s3://b", "path": "/in"}]}, "Use pvc://claim, gs://"),
+        ({}, {"mounts": [Mount("pvc://c", "/in")]}, r"CloudBatch cannot honour Job\(mounts"),
+        ({}, {"mounts": [Mount("file:///a", "/b")]}, "Outside a container"),
+        ({"instance_template": "t"}, {"spot": True}, r"Job\(spot=...\). An instance template"),
+        ({"instance_template": "t", "cpu_platform": "x"}, {}, "not both"),
+        ({"parallelism": 5001}, {}, "from 1 to 5,000"),
+        ({"boot_disk": 100}, {}, "has no unit"),
+        ({"machine_type": "e2-small"}, {"cpu": 4}, "has 2 cores"),
+        ({"docker_options": "-t"}, {}, r"need Job\(image"),
+        ({"allowed_locations": ["zones/europe-west4-a"]}, {}, "outside the region"),
+        ({}, {"priority": 100}, "from 0 to 99"),
+        ({}, {"gpu": 1}, "Give gpu_type="),
+        ({}, {"labels": {"Team": "x"}}, "lower-case"),
+        ({}, {"overrides": {"cloud_batch": {"machineType": "x"}}}, "Did you mean 'machine_type'"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_created(settings, fields, message):
+    with pytest.raises(InvalidJobError, match=message):
+        request(settings, fields)
+
+
+def test_a_connections_secret_is_not_put_in_a_job_definition_unasked():
+    with pytest.raises(InvalidJobError, match=r"plain_secrets=True"):
+        request(fields={"secrets": [Secret("db", env="A")]}, secrets="hunter2")
+
+
+def test_a_connection_gives_a_key_as_a_file_or_as_text_and_may_impersonate(tmp_path):
+    pem = rsa.generate_private_key(65537, 2048).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    key = {
+        "project_id": "own",
+        "client_email": "me@own",
+        "private_key": pem.decode(),
+        "token_uri": "http://127.0.0.1:9",
+    }
+    (tmp_path / "key.json").write_text(json.dumps(key))
+    for extras in ({"key_path": str(tmp_path / "key.json")}, {"keyfile_dict": json.dumps(key)}):
+        credentials, project = service.find_credentials(extras)
+        assert (credentials.service_account_email, project) == ("me@own", "own")
+    credentials, _ = service.find_credentials(extras | {"impersonation_chain": "middle@own, last@own"})
+    assert credentials.service_account_email == "last@own"
+    with pytest.raises(BackendError, match=r"^The connection's key is not a service account's JSON key"):
+        service.find_credentials({"keyfile_dict": '{"private_key": "hunter2"'})
