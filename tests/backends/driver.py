@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from contextlib import suppress
 
 from airflow_jobgrid.backends.base import BackendContext, Launch, Progress
 from airflow_jobgrid.core.job import JobFields
@@ -105,7 +106,9 @@ class Driver:
 
     def log(self, name):
         file = self.backend.fetch_logs([name]).get(name)
-        return file.read_text(errors="replace") if file else ""
+        with suppress(FileNotFoundError):  # A release may be removing it.
+            return file.read_text(errors="replace") if file else ""
+        return ""
 
     def release(self, *names):
         self.backend.release(names)

@@ -14,8 +14,14 @@ from airflow_jobgrid.backends.kubernetes.api import Api, ApiError
 from airflow_jobgrid.backends.kubernetes.pods import Pod
 
 _FOLLOW_AGAIN_SECONDS = 10
-# The API answers 200 with this once the container has been removed.
-_NO_LOG = b"unable to retrieve container logs for "
+# The API answers 200 with one of these once the container or its file has been removed.
+_NO_LOG = (
+    b"unable to retrieve container logs for ",
+    b"failed to try resolving symlinks in path ",
+    b"failed to open log file ",
+    b"failed to create fsnotify watcher",
+    b"rpc error: code = ",
+)
 _ROTATED = b"\n[jobgrid: the node rotated this log, so some of it may be missing or repeated here]\n"
 
 
