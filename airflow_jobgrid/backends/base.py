@@ -132,8 +132,8 @@ class Backend(ABC):
         """Return the latest report of each attempt that changed, waiting up to `wait` seconds for one.
 
         `live` maps the name of every unfinished attempt in the ledger to its recorded handle. The first
-        call reports on all of them, and on anything else of this ledger's that it finds, which the
-        controller then releases. An attempt that has a handle but has vanished is an `Outcome`.
+        call reports on all of them, and on anything else of this ledger's that needs removing, which
+        the controller then releases. An attempt that has a handle but has vanished is an `Outcome`.
         """
 
     @abstractmethod

@@ -53,6 +53,8 @@ class Batch:
     is_gone: bool = False
     tasks: dict[int, batch_v1.TaskStatus] = field(default_factory=dict)
     ended_at: dict[int, float] = field(default_factory=dict)  # when we first saw each task over
+    own_failures: set[int] = field(default_factory=set)  # seen before anyone stopped the job
+    in_doubt_since: float | None = None  # while its tasks and its own status disagree on an end
     ends: dict[int, End] = field(default_factory=dict)
     logs_read_at: float = 0.0  # the start of the last whole pass over its logs
     next_read: float = 0.0

@@ -16,7 +16,7 @@ from google.auth.exceptions import GoogleAuthError
 from google.cloud import batch_v1
 
 from airflow_jobgrid.backends.base import Backend, BackendContext, BackendError, Launch, Report, Unstarted
-from airflow_jobgrid.backends.cloud_batch import requests, verdicts
+from airflow_jobgrid.backends.cloud_batch import requests, tracking, verdicts
 from airflow_jobgrid.backends.cloud_batch.batches import Batch, Handle
 from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
 from airflow_jobgrid.backends.cloud_batch.forming import Gathering
@@ -30,6 +30,7 @@ from airflow_jobgrid.core.states import Cause, Phase
 _POLL_SECONDS = 1.0
 _MOST_JOB_READS_PER_SECOND = 20  # with their lists of tasks, a third of a region's quota
 _QUIET_OUTAGE_SECONDS = 10
+_QUIET_LOG_OUTAGE_SECONDS = 60  # long enough for failed attempts to end without their logs
 _REFUSALS = (
     exceptions.InvalidArgument,
     exceptions.FailedPrecondition,
@@ -56,6 +57,7 @@ class CloudBatchBackend(Backend):
         self._told: dict[str, Report] = {}
         self._is_first_look = True
         self._failing_since: float | None = None
+        self._logs_failing_since: float | None = None
 
     def launch(self, launches: Sequence[Launch], limits: Limits) -> None:
         for launch in launches:
@@ -75,7 +77,8 @@ class CloudBatchBackend(Backend):
         except _TROUBLES as error:
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() > self._failing_since + _QUIET_OUTAGE_SECONDS:
-                raise BackendError(f"Google Cloud answers: {getattr(error, 'message', error)}") from None
+                raise BackendError(f"Google Cloud answers: {_said(error)}") from None
+        self._read_logs()
         news, self._news = self._news, {}
         if not news:
             time.sleep(wait)
@@ -127,7 +130,7 @@ class CloudBatchBackend(Backend):
     def _poll(self, live: Mapping[str, str | None]) -> None:
         pause = max(_POLL_SECONDS, len(self._batches) / _MOST_JOB_READS_PER_SECOND)
         for batch in sorted(self._batches.values(), key=lambda batch: batch.next_read):
-            if batch.is_over or time.monotonic() < batch.next_read:
+            if (batch.is_over and not batch.in_doubt_since) or time.monotonic() < batch.next_read:
                 continue
             if not batch.may_exist and not all(live.get(name) for name in batch.members):
                 continue
@@ -137,9 +140,19 @@ class CloudBatchBackend(Backend):
             else:
                 self._settle_existence(batch)
             self._failing_since = None
+
+    def _read_logs(self) -> None:
         wanted = [batch for batch in self._batches.values() if _has_output(batch)]
-        for batch in self._logs.read_some(wanted):
-            self._failing_since = None
+        try:
+            if read := self._logs.read_some(wanted):
+                self._logs_failing_since = None
+        except _TROUBLES as error:
+            read, self._logs_failing_since = wanted, self._logs_failing_since or time.monotonic()
+            if time.monotonic() > self._logs_failing_since + _QUIET_LOG_OUTAGE_SECONDS:
+                raise BackendError(
+                    f"Results are read from Cloud Logging, which answers: {_said(error)}"
+                ) from None
+        for batch in read:
             self._review(batch)
 
     def _settle_existence(self, batch: Batch) -> None:
@@ -149,6 +162,8 @@ class CloudBatchBackend(Backend):
         try:
             if job is None and is_wanted:
                 request = requests.create_request(self._service.project, batch.job_id, batch.launches)
+                if self._service.buckets:
+                    self._service.buckets.create_missing(batch.launches[0].spec)
                 batch.may_exist = True
                 job = self._service.create(request)
             elif job is None and batch.may_exist:
@@ -156,14 +171,12 @@ class CloudBatchBackend(Backend):
                     requests.placeholder_request(self._service.project, self._config, batch.job_id)
                 )
         except (InvalidJobError, *_REFUSALS) as error:
-            if not is_wanted:
-                raise
-            refusal = Outcome(
-                Cause.INVALID,
-                time.time(),
-                message=f"Cloud Batch cannot take it: {getattr(error, 'message', error)}",
+            # Without its placeholder, a stalled controller could still create it. So it is not requeued.
+            cause = Cause.INVALID if is_wanted else Cause.LOST
+            what = "cannot take it" if is_wanted else "lacks its job, and refuses to reserve that job's id"
+            self._end_unstarted(
+                batch, Outcome(cause, time.time(), message=f"Cloud Batch {what}: {_said(error)}")
             )
-            self._end_unstarted(batch, refusal)
             return
         if job is not None and requests.PLACEHOLDER_LABEL not in job.labels:
             batch.uid, batch.launches = job.uid, []
@@ -179,28 +192,17 @@ class CloudBatchBackend(Backend):
             self._tell(name, report)
 
     def _update(self, batch: Batch, job: batch_v1.Job | None) -> None:
-        """Take in a job's status, and read its tasks only if that has changed."""
-        has_changed = job is None or batch.job is None or _standing(job) != _standing(batch.job)
-        if job is None or job.uid != batch.uid:
-            batch.is_gone = True
-        elif has_changed:
-            batch.tasks = {
-                int(task.name.rpartition("/")[2]): task.status for task in self._service.tasks(batch.job_id)
-            }
-            batch.job = job
-        unfinished = set()
-        for name, handle in batch.members.items():
-            for index in handle.indices:
-                if batch.is_over or verdicts.has_ended(batch.tasks.get(index)):
-                    batch.ended_at.setdefault(index, time.time())
-                else:
-                    unfinished.add(name)
-        if has_changed or batch.is_gone:
+        if tracking.update(batch, job, self._service):
             self._review(batch)
+        unfinished = {
+            name
+            for name, handle in batch.members.items()
+            if any(index not in batch.ended_at for index in handle.indices)
+        }
         # Batch cannot stop one task, so a job is cancelled only when nothing in it is wanted any more.
         if (
             unfinished
-            and not batch.is_being_stopped
+            and not (batch.is_being_stopped or batch.is_over)
             and (unfinished <= self._stopping or _lost_a_replica(batch))
         ):
             self._service.cancel(batch.job_id)
@@ -216,10 +218,8 @@ class CloudBatchBackend(Backend):
             self._news[name] = self._told[name] = report
 
 
-def _standing(job: batch_v1.Job) -> object:
-    """Return a job's status, less its running time, which is new at every read."""
-    counts = {name: dict(group.counts) for name, group in job.status.task_groups.items()}
-    return job.status.state, counts, len(job.status.status_events)
+def _said(error: Exception) -> str:
+    return str(getattr(error, "message", error))
 
 
 def _has_backlog(batch: Batch) -> bool:

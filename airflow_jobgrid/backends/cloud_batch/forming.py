@@ -67,7 +67,7 @@ def _kin(launch: Launch) -> object:
 
 
 def _split(launches: Sequence[Launch], most: int) -> Iterator[list[Launch]]:
-    shared = wrapper.variables(launches[0])
+    shared = wrapper.shared_variables(launches)
     part: list[Launch] = []
     size = 0
     for launch in launches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shutil
 import time
@@ -77,10 +78,14 @@ class Logs:
             uid, index = entry.labels.get("job_uid", ""), _TASK_INDEX.search(entry.labels.get("task_id", ""))
             if not index or int(index[1]) not in owners.get(uid, ()) or entry.insert_id in self._seen[uid]:
                 continue
-            self._seen[uid][entry.insert_id] = (entry.receive_timestamp or entry.timestamp).timestamp()
-            output, is_end, end = entry.text_payload.partition(wrapper.marker(batches[uid].job_id))
-            if is_end:
-                batches[uid].ends[int(index[1])] = wrapper.read_end(end)
+            received_at = (entry.receive_timestamp or entry.timestamp).timestamp()
+            # The query reaches as far back as its neediest job does. This one has had such entries.
+            if received_at < batches[uid].logs_read_at - 2 * _OVERLAP_SECONDS:
+                continue
+            self._seen[uid][entry.insert_id] = received_at
+            output, is_end, rest = _text_of(entry).partition(wrapper.marker(batches[uid].job_id))
+            if is_end and (end := wrapper.read_end(rest)):
+                batches[uid].ends[int(index[1])] = end
             if output or not is_end:
                 lines[owners[uid][int(index[1])]].append(
                     output if is_end else output.removesuffix("\n") + "\n"
@@ -88,6 +93,13 @@ class Logs:
         for attempt, parts in lines.items():
             with self.file(attempt).open("a", encoding="utf-8") as file:
                 file.writelines(parts)
+
+
+def _text_of(entry: Any) -> str:
+    """A line that is a JSON object may arrive parsed."""
+    if "json_payload" in entry:
+        return json.dumps(type(entry).to_dict(entry)["json_payload"], ensure_ascii=False)
+    return str(entry.text_payload)
 
 
 def _begin(wanted: Sequence[Batch]) -> _Pass:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import math
 import re
@@ -34,8 +35,7 @@ def create_request(project: str, job_id: str, launches: Sequence[Launch]) -> bat
     spec, settings = first.spec, CloudBatch.coerce(first.config).for_job(first.spec)
     count = len(launches) * spec.replicas
     parallelism = count if spec.replicas > 1 else min(count, settings.parallelism or count)
-    own = [wrapper.variables(launch) for launch in launches]
-    shared = {name: value for name, value in own[0].items() if all(other.get(name) == value for other in own)}
+    shared = wrapper.shared_variables(launches)
     volumes, binds = _volumes(spec)
     main = _main(wrapper.text(job_id, launches, shared), spec, settings, binds)
     task = {
@@ -75,7 +75,9 @@ def placeholder_request(project: str, config: CloudBatch, job_id: str) -> batch_
     spec = JobSpec()
     job = {
         "task_groups": [{"task_spec": {"runnables": [{"script": {"text": "true"}}]}}],
-        "allocation_policy": _allocation(spec, config.for_job(spec)),
+        "allocation_policy": _allocation(
+            spec, dataclasses.replace(config.for_job(spec), machine_type=None, cpu_platform=None)
+        ),
         "labels": {PLACEHOLDER_LABEL: "true"},
     }
     return _request(project, config.region, job_id, job, "placeholder")

@@ -12,6 +12,7 @@ import google.auth
 import grpc
 from google.api_core import exceptions
 from google.auth import impersonated_credentials
+from google.auth.transport.requests import AuthorizedSession
 from google.cloud import batch_v1
 from google.cloud.batch_v1.services.batch_service.transports import BatchServiceGrpcTransport
 from google.cloud.logging_v2.services.logging_service_v2 import LoggingServiceV2Client
@@ -20,6 +21,7 @@ from google.oauth2 import service_account
 
 from airflow_jobgrid.backends.base import BackendContext, BackendError
 from airflow_jobgrid.backends.cloud_batch import requests
+from airflow_jobgrid.backends.cloud_batch.buckets import Buckets
 from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -37,17 +39,18 @@ class Service:
             channel = grpc.insecure_channel(config.endpoint, options)
             self._batch = batch_v1.BatchServiceClient(transport=BatchServiceGrpcTransport(channel=channel))
             self._logging = LoggingServiceV2Client(transport=LoggingServiceV2GrpcTransport(channel=channel))
-            project = project or "stand-in"
+            project, session = project or "stand-in", None
         else:
             credentials, own_project = find_credentials(extras)
             elsewhere = {"api_endpoint": config.endpoint} if config.endpoint else None
             self._batch = batch_v1.BatchServiceClient(credentials=credentials, client_options=elsewhere)
             self._logging = LoggingServiceV2Client(credentials=credentials)
-            project = project or own_project
+            project, session = project or own_project, AuthorizedSession(credentials)
         if not project:
             raise BackendError("The Google Cloud project is not known. Give CloudBatch(project=).")
         self.project: str = project
         self._region = config.region
+        self.buckets = Buckets(session, project, config.region) if session else None
 
     def create(self, request: batch_v1.CreateJobRequest) -> batch_v1.Job | None:
         """Return the job of that id, which may be one that was there already."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from google.cloud import batch_v1
 
 from airflow_jobgrid.backends import replicas
@@ -14,6 +16,7 @@ TaskState = batch_v1.TaskStatus.State
 
 # Logs lag behind status. A success waits long for its marker, since that holds the result.
 _MARKER_SECONDS, _LAST_LINES_SECONDS, _NO_MARKER_SECONDS = 600, 30, 3
+_UNREAD_LOG_SECONDS = 20
 _RESERVED_CODES = {
     50000: (Cause.LOST, "it failed in a way that Batch does not name"),
     50001: (Cause.PREEMPTED, "its spot VM was preempted"),
@@ -27,12 +30,18 @@ _STAGES = {
     "prolog": (Cause.EXIT_CODE, "its prolog failed"),
     "epilog": (Cause.EXIT_CODE, "its epilog failed"),
     "memory": (Cause.OUT_OF_MEMORY, "it used more than its memory"),
+    "secret": (Cause.INVALID, "the file of a secret cannot be written"),
     "workdir": (Cause.INVALID, "its workdir does not exist"),
 }
 
 
 def has_ended(task: batch_v1.TaskStatus | None) -> bool:
     return task is not None and task.state in {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.UNEXECUTED}
+
+
+def has_plain_end(task: batch_v1.TaskStatus | None) -> bool:
+    """Tell whether a task's end can be read without its job's status."""
+    return task is not None and (task.state == TaskState.SUCCEEDED or _exit_code(task) is not None)
 
 
 def report(batch: Batch, handle: Handle, link: str) -> Progress | Outcome:
@@ -61,9 +70,11 @@ def _outcome(batch: Batch, index: int, link: str) -> Outcome | None:
         patience = (
             _MARKER_SECONDS if succeeded else _LAST_LINES_SECONDS if may_have_marker else _NO_MARKER_SECONDS
         )
-        if batch.logs_read_at < seen_at + patience:
+        # Only a success has to wait for logs that cannot be read, since they hold its result.
+        is_given_up = not succeeded and time.time() > seen_at + patience + _UNREAD_LOG_SECONDS
+        if batch.logs_read_at < seen_at + patience and not is_given_up:
             return None
-    cause, message = _of_success(batch, end) if succeeded else _of_failure(batch, task, code, end)
+    cause, message = _of_success(batch, end) if succeeded else _of_failure(batch, index, code, end)
     events = task.status_events if task and has_ended(task) else []
     return Outcome(
         cause=cause,
@@ -89,21 +100,20 @@ def _of_success(batch: Batch, end: End | None) -> tuple[Cause | None, str | None
     return None, None
 
 
-def _of_failure(
-    batch: Batch, task: batch_v1.TaskStatus | None, code: int | None, end: End | None
-) -> tuple[Cause, str | None]:
+def _of_failure(batch: Batch, index: int, code: int | None, end: End | None) -> tuple[Cause, str | None]:
     if code in _RESERVED_CODES:
         return _RESERVED_CODES[code]
     if end and end.stage == "program":
         return Cause.INVALID, f"there is no such program: {end.result.decode(errors='replace')}"
     if end and end.stage in _STAGES:
         return _STAGES[end.stage]
-    if batch.is_being_stopped and (end is None or end.stage == "stopped"):
+    failed_by_itself = index in batch.own_failures or (code and end and end.stage != "stopped")
+    if batch.is_being_stopped and not failed_by_itself:
         what = "deleted" if batch.is_gone or batch.state == State.DELETION_IN_PROGRESS else "cancelled"
         return Cause.CANCELLED, f"something other than jobgrid {what} its Batch job"
     if code is not None:
         return Cause.EXIT_CODE, None if end else "it failed outside its command, or its log is missing"
-    cause = Cause.LOST if _started_at(task) else Cause.UNSCHEDULABLE
+    cause = Cause.LOST if _started_at(batch.tasks.get(index)) else Cause.UNSCHEDULABLE
     return cause, f"its Batch job failed ({batch.latest_event})"
 
 

@@ -16,16 +16,20 @@ from airflow_jobgrid.backends import scripts
 from airflow_jobgrid.backends.base import Launch
 from airflow_jobgrid.core.spec import JobSpec, SecretRef
 
-MOST_RESULT_BYTES = 64 * 2**10
+# Encoded, it stays under the 16 KiB at which container runtimes split a line.
+MOST_RESULT_BYTES = 8 * 2**10
 
 _SKELETON = """\
-jobgrid_folder=$(mktemp -d) || exit 125
+jobgrid_tool() ( PATH=/usr/bin:/bin:$PATH; "$@" )
+jobgrid_folder=$(jobgrid_tool mktemp -d) || exit 125
 export JOBGRID_RESULT="$jobgrid_folder/result"
 jobgrid_end() {{
-  echo "{marker} $2 $(head -c {most} "$JOBGRID_RESULT" 2>/dev/null | base64 | tr -d '\\n')"
+  PATH=/usr/bin:/bin:$PATH
+  jobgrid_result=$(head -c {most} "$JOBGRID_RESULT" 2>/dev/null | base64 | tr -d '\\n')
+  echo "{marker} $2 $jobgrid_result."
   cd /; rm -rf "$jobgrid_folder"; exit "$1"
 }}
-jobgrid_kills() {{ grep -s '^oom_kill ' /sys/fs/cgroup/memory.events; }}
+jobgrid_kills() {{ jobgrid_tool grep -s '^oom_kill ' /sys/fs/cgroup/memory.events; }}
 case {selector} in
 {table}
 esac
@@ -39,13 +43,14 @@ wait "$jobgrid_job"; jobgrid_status=$?
 {after}
 jobgrid_end "$jobgrid_status" "$jobgrid_stage"
 """
-# One shell, so that what the prolog exports reaches the command. A prolog may end early with `exit 0`.
 _AFTER_PROLOG = """\
-jobgrid_folder=$0
-jobgrid_go_on() {{ trap - EXIT; : > "$0/passed"; exec "$@"; }}
-trap '[ $? != 0 ] || jobgrid_go_on "$@"' EXIT; trap 'exit 143' TERM
-{step}
-jobgrid_go_on "$@\""""
+if [ ! -e "$jobgrid_folder/passed" ] && [ -z "$jobgrid_stopped" ]; then
+  jobgrid_stage=prolog; [ "$jobgrid_status" != 0 ] || jobgrid_status=1
+fi"""
+_WRITE_SECRET = """\
+jobgrid_tool mkdir -p "$(jobgrid_tool dirname -- {path})" && (umask 077; printf %s "${name}" > {path}.$$) &&
+  jobgrid_tool mv -f {path}.$$ {path} || jobgrid_end 125 secret
+unset {name}"""
 _AFTER_EPILOG = """\
 if [ "$jobgrid_status" = 0 ] && [ "$jobgrid_code" != 0 ]; then
   jobgrid_status=$jobgrid_code jobgrid_stage=epilog
@@ -55,7 +60,7 @@ command -v -- "$1" >/dev/null || { printf %s "$1" > "$JOBGRID_RESULT"; jobgrid_e
 
 
 class End(NamedTuple):
-    stage: str  # command, prolog, epilog, stopped, memory, or what was missing: program, workdir
+    stage: str  # command, prolog, epilog, stopped, memory, or what was missing: program, workdir, secret
     result: bytes
 
 
@@ -63,13 +68,13 @@ def marker(job_id: str) -> str:
     return f"jobgrid-end-of-{job_id}"
 
 
-def read_end(text: str) -> End:
-    """Read what follows the marker."""
+def read_end(text: str) -> End | None:
+    """Read what follows the marker, unless it was cut short."""
     stage, _, encoded = text.strip().partition(" ")
     try:
-        return End(stage, base64.b64decode(encoded))
+        return End(stage, base64.b64decode(encoded[:-1], validate=True)) if encoded.endswith(".") else None
     except binascii.Error:
-        return End(stage, encoded.encode())  # It is no JSON either, and fails as such.
+        return None
 
 
 def secret_variable(spec: JobSpec, secret: SecretRef) -> str:
@@ -80,21 +85,28 @@ def variables(launch: Launch) -> dict[str, str]:
     return {**launch.variables, **launch.spec.env}
 
 
+def shared_variables(launches: Sequence[Launch]) -> dict[str, str]:
+    first, *others = map(variables, launches)
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
+
+
 def row(launch: Launch, shared: Mapping[str, str]) -> str:
     """Return the commands that give one task its own variables and arguments."""
     own = {name: value for name, value in variables(launch).items() if shared.get(name) != value}
     exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in own.items())
-    return f"{exports}set -- {shlex.join([*launch.spec.command, *launch.spec.args])}"
+    words = shlex.join([*launch.spec.command, *launch.spec.args])
+    # A prolog shares a shell with the command, and could change its arguments. It will not touch this.
+    return exports + (
+        f"export jobgrid_words={shlex.quote(words)}" if launch.spec.prolog else f"set -- {words}"
+    )
 
 
 def text(job_id: str, launches: Sequence[Launch], shared: Mapping[str, str]) -> str:
     spec = launches[0].spec
-    run, after = ([_script(spec, "script"), '"$@"'] if spec.script else ['"$@"']), []
+    interpreter = _script(spec, "script") if spec.script else ""
+    run, after = f'(exec {interpreter} "$@")', []
     if spec.prolog:
-        step = _script(spec, "prolog") if spec.prolog.startswith("#!") else '. "$jobgrid_folder/prolog"'
-        program = _AFTER_PROLOG.format(step=step)
-        run = [shlex.join([*scripts.STRICTEST_SHELL, "-c", program]), '"$jobgrid_folder"', *run]
-        after.append('[ -e "$jobgrid_folder/passed" ] || [ -n "$jobgrid_stopped" ] || jobgrid_stage=prolog')
+        run, after = _prolog_then(spec.prolog, interpreter), [_AFTER_PROLOG]
     if spec.epilog:
         after.append(f"{_script(spec, 'epilog')} 2>&1; jobgrid_code=$?")
         after.append(_AFTER_EPILOG)
@@ -104,9 +116,19 @@ def text(job_id: str, launches: Sequence[Launch], shared: Mapping[str, str]) -> 
         selector='"$BATCH_TASK_INDEX"' if len(launches) > 1 else "0",
         table="\n".join(f"{index}) {row(launch, shared)};;" for index, launch in enumerate(launches)),
         setup="\n".join(_setup(spec)),
-        run=" ".join(run),
+        run=run,
         after="\n".join(after),
     )
+
+
+def _prolog_then(prolog: str, interpreter: str) -> str:
+    command = ["/bin/sh", "-c", f'eval "set -- $jobgrid_words"; unset jobgrid_words; exec {interpreter} "$@"']
+    *shell, program, name = scripts.after_prolog(
+        scripts.STRICTEST_SHELL, prolog, "@prolog", "@passed", command
+    )
+    for file in ("prolog", "passed"):  # Only the shell knows their folder.
+        program = program.replace(f"@{file}", f'"$jobgrid_folder/{file}"')
+    return f'jobgrid_folder="$jobgrid_folder" {shlex.join([*shell, program, name])}'
 
 
 def _setup(spec: JobSpec) -> list[str]:
@@ -116,19 +138,16 @@ def _setup(spec: JobSpec) -> list[str]:
     if spec.input is not None:
         lines.append('export JOBGRID_INPUT="$jobgrid_folder/input"')
     if spec.replicas > 1:
-        lines.append(
-            'export JOBGRID_RANK="$BATCH_TASK_INDEX" JOBGRID_LEADER="$(head -n 1 "$BATCH_HOSTS_FILE")"'
-        )
+        lines.append('export JOBGRID_RANK="$BATCH_TASK_INDEX"')
+        lines.append('export JOBGRID_LEADER="$(jobgrid_tool head -n 1 "$BATCH_HOSTS_FILE")"')
     if spec.workdir:
         lines.append(f"cd -- {shlex.quote(spec.workdir)} || jobgrid_end 125 workdir")
     elif not spec.image:
-        lines.append('mkdir "$jobgrid_folder/work"; cd "$jobgrid_folder/work"')
+        lines.append('jobgrid_tool mkdir "$jobgrid_folder/work"; cd "$jobgrid_folder/work"')
     for secret in spec.secrets:
         if secret.path:
             name, path = secret_variable(spec, secret), shlex.quote(secret.path)
-            lines.append(
-                f'mkdir -p "$(dirname -- {path})"; (umask 077; printf %s "${name}" > {path}); unset {name}'
-            )
+            lines.append(_WRITE_SECRET.format(name=name, path=path))
     if spec.command and not spec.prolog:
         lines.append(_REQUIRE_PROGRAM)
     return lines

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from kit import FAIL, GATED, OK, job, run, scenario
 
-from airflow_jobgrid import Job, JobArrayOperator, JobGroup, JobOperator
+from airflow_jobgrid import Job, JobArrayOperator, JobGroup, JobOperator, Retry
 
 SOON = timedelta(seconds=1)
 FAILS_UNTIL_MENDED = f"[ $JOBGRID_ITEM != 1 ] || [ -e mended ] || {{ {FAIL}; }}\n{OK}"
@@ -63,5 +63,12 @@ with scenario("forty", max_active_tasks=40):
     for number in range(40):
         JobOperator(task_id=f"quick_{number}", job=Job(command=["true"]), pre_execute=defer_at_once)
 
-with scenario("gated_elsewhere"):
-    run("job", "echo waiting at the gate; sleep 900", backend="{{ dag_run.conf.backend }}")
+with scenario("elsewhere", default_args={"backend": "{{ dag_run.conf.backend }}"}):
+    JobOperator(
+        task_id="job",
+        job=job(
+            f'echo "waiting at the gate"; until [ -e gate ]; do sleep 0.5; done\n{OK}',
+            spot=True,
+            retry=Retry(spot_attempts=2),
+        ),
+    )

@@ -51,11 +51,28 @@ def test_items_stay_data_in_a_table_longer_than_one_argument(site, image):
     assert ([job["state"] for job in task.jobs], task.outputs) == (["succeeded"] * 5, ["it's"])
 
 
+def test_the_wrapper_lets_no_prolog_or_path_fake_a_success(site):
+    usurper = site.submit(prolog="exec true", command=["true"])
+    meddler = site.submit(prolog="set -- false; exit 0", command=["echo", r"a\nb"])
+    lost = site.submit(command=["/bin/sh", "-c", 'echo 7 > "$JOBGRID_RESULT"'], env={"PATH": "/nowhere"})
+    assert (usurper.wait(), meddler.wait(), lost.wait()) == (["exit_code"], [None], [None])
+    assert (meddler.outputs, lost.results) == (["a\\nb\n"], 7)
+
+
+def test_an_array_is_split_to_keep_each_request_within_its_size(site, stand_in):
+    task = site.submit(command=["true"], items=[{"text": "x" * 20_000}] * 40 + [{"text": "other"}])
+    task.wait()
+    assert {job["state"] for job in task.jobs} == {"succeeded"}
+    assert 1 < len(stand_in.created) < 10
+
+
 def test_status_calls_do_not_grow_with_unchanged_tasks(site, stand_in):
     task = site.submit(script=GATED, items=2000)
     wait_until(
         lambda: [job["state"] for job in task.jobs].count("running") == 16, "both Batch jobs to be full"
     )
+    before = stand_in.calls.copy()
+    wait_until(lambda: stand_in.calls["GetJob"] >= before["GetJob"] + 4, "the last change to be seen")
     before = stand_in.calls.copy()
     wait_until(lambda: stand_in.calls["GetJob"] >= before["GetJob"] + 6, "three rounds of polling")
     assert (stand_in.calls - before).keys() <= {"GetJob", "ListLogEntries"}
