@@ -49,6 +49,8 @@ def shared_airflow(shared_folder):
             airflow.create(dags, env=ENVIRONMENT | metadata_database(shared_folder)).start_all()
             connection = {"connection_id": "warehouse", "conn_type": "generic", "password": PASSWORD}
             airflow.api("POST", "/connections", connection)
+            (shared_folder / "started").touch()
+    assert (shared_folder / "started").exists(), "Airflow did not start; the first error says why"
     return airflow
 
 
