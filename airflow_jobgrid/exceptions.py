@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
+
+from airflow_jobgrid.core.errors import InvalidJobError
+
+OnCancel = Literal["fail", "skip"]
 
 
 class JobFailedError(AirflowException):
@@ -11,3 +17,8 @@ class JobFailedError(AirflowException):
 
 class JobCancelledError(AirflowFailException):
     """The jobs or their group were cancelled. Airflow does not retry the task."""
+
+
+def check_on_cancel(value: object) -> None:
+    if value not in ("fail", "skip"):
+        raise InvalidJobError(f'on_cancel is {value!r}. Use "fail" or "skip".')

@@ -12,9 +12,9 @@ from airflow_jobgrid.backends.base import BackendConfig
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.groups import GroupDefinition, GroupKey
 from airflow_jobgrid.core.submissions import Policy, TaskKey
+from airflow_jobgrid.exceptions import OnCancel, check_on_cancel
 from airflow_jobgrid.operators.done import JobGroupDoneOperator
 from airflow_jobgrid.operators.jobs import check_backend
-from airflow_jobgrid.operators.waiting import OnCancel, check_on_cancel
 
 # What `default_args` must not decide for the tasks that we add: any of it could keep them from running.
 _UNCONDITIONAL: dict[str, Any] = {

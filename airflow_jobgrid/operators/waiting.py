@@ -5,30 +5,24 @@ from __future__ import annotations
 import math
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowException, TaskDeferred
 
 from airflow_jobgrid import settings
-from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
+from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.quantities import parse_duration
+from airflow_jobgrid.exceptions import OnCancel, check_on_cancel
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_jobgrid.execution.task import RunningTask
 
-OnCancel = Literal["fail", "skip"]
-
 # The controller enforces execution_timeout. Airflow's own timeout is for when there is no controller.
 _TIMEOUT_MARGIN_SECONDS = 60
 _KILL_SECONDS = 60
-
-
-def check_on_cancel(value: object) -> None:
-    if value not in ("fail", "skip"):
-        raise InvalidJobError(f'on_cancel is {value!r}. Use "fail" or "skip".')
 
 
 class WaitingOperator(BaseOperator):

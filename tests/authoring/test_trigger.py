@@ -9,7 +9,7 @@ from airflow_jobgrid.triggers import SubmissionTrigger
 @pytest.fixture
 def hook(monkeypatch, ledger_url):
     monkeypatch.setenv("AIRFLOW__JOBGRID__LEDGER_URL", ledger_url)
-    monkeypatch.setattr(triggers, "_EARLIEST_EVENT_SECONDS", 0)
+    monkeypatch.setattr(triggers.base, "EARLIEST_EVENT_SECONDS", 0)
     return JobGridHook(LocalPool())
 
 

@@ -12,13 +12,11 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_jobgrid import settings
 from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
+from airflow_jobgrid.triggers import base
 
 if TYPE_CHECKING:
     from airflow_jobgrid.ledger.database import Ledger
 
-# A worker's supervisor lingers after its task defers. If the task is queued again before the scheduler
-# has heard of that exit, the scheduler takes it for the new process's, and fails the task.
-_EARLIEST_EVENT_SECONDS = 10
 _REOPEN_SECONDS = 5
 
 
@@ -36,11 +34,11 @@ class SubmissionTrigger(BaseTrigger):
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {"ledger_id": self.ledger_id, "submission_id": self.submission_id, "place": self.place}
-        return f"{__name__}.{type(self).__name__}", arguments
+        return f"{__package__}.{type(self).__name__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         loop = asyncio.get_running_loop()
-        earliest = loop.time() + _EARLIEST_EVENT_SECONDS
+        earliest = loop.time() + base.EARLIEST_EVENT_SECONDS
         event: dict[str, Any] = {"ledger_id": self.ledger_id, "submission_id": self.submission_id}
         try:
             await self._follow(await self._open_ledger())

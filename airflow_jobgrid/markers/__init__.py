@@ -1,0 +1,1 @@
+"""Status markers: their layout, and the stores that hold them."""

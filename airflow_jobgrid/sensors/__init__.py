@@ -1,0 +1,1 @@
+"""Sensors for job groups, job events and status markers."""

@@ -1,0 +1,5 @@
+"""What tasks defer on, and what watches assets."""
+
+from airflow_jobgrid.triggers.submissions import SubmissionTrigger
+
+__all__ = ["SubmissionTrigger"]

@@ -1,0 +1,119 @@
+"""What the triggers of sensors and asset watchers have in common."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from airflow.triggers.base import BaseEventTrigger, TriggerEvent
+
+from airflow_jobgrid.core.errors import JobGridError
+
+Found = dict[str, Any]
+"""What was waited for, as plain JSON values."""
+
+# A worker's supervisor lingers after its task defers. If the task is queued again before the scheduler
+# has heard of that exit, the scheduler takes it for the new process's, and fails the task.
+EARLIEST_EVENT_SECONDS = 10
+# Airflow does not say when it has stored an event. It hands them over once a second.
+_STORING_SECONDS = 2
+# Events that reach the scheduler together start one run between them.
+_SCHEDULING_SECONDS = 3
+_RETRY_SECONDS = 30
+
+
+class Step(NamedTuple):
+    """What a watcher has found, if anything, and the watermark from which to go on after that."""
+
+    found: Sequence[Found]
+    watermark: Any
+
+
+class ConditionTrigger(BaseEventTrigger):
+    """Fires once for a task that defers on it, and for each new occurrence as an asset's watcher.
+
+    A task gets what was found, or `{"error": text}`, or `{"timed_out": True}` at `deadline` (Unix seconds).
+    """
+
+    supports_triggerer_queue = True
+
+    def __init__(self, deadline: float | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.deadline = deadline
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments that make this trigger again, as plain JSON values.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
+    def look(self) -> Found | None:
+        """Look once, on a worker. An outage finds nothing, and a mistake raises `JobGridError`.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
+    async def wait(self) -> Found:
+        """Return what `look` would, once there is something, without ever blocking the event loop.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
+    def watch(self, watermark: Any) -> AsyncGenerator[Step, None]:
+        """Yield what is new since a watermark, for ever. It is None when the watcher first starts.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        given = self.arguments() | {"deadline": self.deadline}
+        kind = type(self)
+        module = __package__ if kind.__module__.startswith(f"{__package__}.") else kind.__module__
+        return f"{module}.{kind.__name__}", {name: v for name, v in given.items() if v is not None}
+
+    def run(self) -> AsyncIterator[TriggerEvent]:  # type: ignore[override]
+        return self._fire_once() if self.asset_state_store is None else self._fire_for_each()
+
+    async def _fire_once(self) -> AsyncIterator[TriggerEvent]:
+        earliest = time.monotonic() + (EARLIEST_EVENT_SECONDS if self.task_instance else 0)
+        # After a restart, what happened in time must not be taken for a timeout.
+        seconds = self.deadline and max(self.deadline - time.time(), earliest - time.monotonic())
+        try:
+            event = await asyncio.wait_for(self.wait(), seconds)
+        except TimeoutError:
+            event = {"timed_out": True}
+        except JobGridError as error:
+            event = {"error": str(error)}
+        await asyncio.sleep(earliest - time.monotonic())
+        yield TriggerEvent(event)
+
+    async def _fire_for_each(self) -> AsyncIterator[TriggerEvent]:
+        # Assets that share a watcher share its trigger, and Airflow offers no list of them.
+        stores: dict[str, Any] = self.asset_state_store._by_name  # type: ignore[union-attr]
+        store, key = stores[min(stores)], self._watermark_key()
+        while True:
+            try:
+                async with aclosing(self.watch(await store.aget(key))) as steps:
+                    async for found, watermark in steps:
+                        for payload in found:
+                            yield TriggerEvent(payload)
+                        await asyncio.sleep(_STORING_SECONDS if found else 0)
+                        await store.aset(key, watermark)
+                        await asyncio.sleep(_SCHEDULING_SECONDS if found else 0)
+            except JobGridError as error:
+                self.log.error("%r cannot watch, and will try again: %s", self, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _watermark_key(self) -> str:
+        what = {name: value for name, value in self.serialize()[1].items() if name != "poke_interval"}
+        digest = hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()
+        return f"jobgrid_watermark_{digest[:16]}"
