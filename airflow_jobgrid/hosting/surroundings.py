@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import IO
@@ -18,6 +17,7 @@ from airflow_jobgrid.controller.surroundings import ControllerSettings, RunSnaps
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
 from airflow_jobgrid.core.quantities import parse_duration, parse_size
+from airflow_jobgrid.hosting.connections import flatten
 
 
 def controller_settings() -> ControllerSettings:
@@ -66,17 +66,7 @@ class AirflowSurroundings:
                 if session.scalar(sa.select(Connection.id).where(Connection.conn_id == conn_id)) is None:
                     return None
             connection = Connection.get_connection_from_secrets(conn_id)
-        own = {
-            name: getattr(connection, name)
-            for name in ("host", "port", "login", "password", "schema", "extra")
-        }
-        found = {**connection.extra_dejson, **{name: value for name, value in own.items() if value}}
-        found |= {"conn_type": connection.conn_type, "uri": connection.get_uri()}
-        return {
-            name: value if isinstance(value, str) else json.dumps(value)
-            for name, value in found.items()
-            if value is not None
-        }
+        return flatten(connection)
 
     def create_file(self, url: str) -> AbstractContextManager[IO[bytes]]:
         path = ObjectStoragePath(url)
