@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from airflow_jobgrid.operators import JobGraphOperator as JobGraphOperator
     from airflow_jobgrid.operators import JobGroup as JobGroup
     from airflow_jobgrid.operators import JobOperator as JobOperator
+    from airflow_jobgrid.sensors import StatusMarkerSensor as StatusMarkerSensor
     from airflow_jobgrid.templating import Job as Job
+    from airflow_jobgrid.triggers import StatusMarkerTrigger as StatusMarkerTrigger
 
 _NAMES_BY_MODULE = {
     "backends.cloud_batch.config": ["CloudBatch"],
@@ -41,7 +43,9 @@ _NAMES_BY_MODULE = {
     "exceptions": ["JobCancelledError", "JobFailedError"],
     "hooks": ["JobGridHook"],
     "operators": ["JobArrayOperator", "JobGraphOperator", "JobGroup", "JobOperator"],
+    "sensors": ["StatusMarkerSensor"],
     "templating": ["Job"],
+    "triggers": ["StatusMarkerTrigger"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -15,13 +15,17 @@ from airflow.sdk import BaseHook, get_current_context
 
 from airflow_jobgrid import settings
 from airflow_jobgrid.backends.base import BackendConfig
-from airflow_jobgrid.core import plan
+from airflow_jobgrid.core import fields, plan
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.job import parse_priority
 from airflow_jobgrid.core.quantities import parse_duration
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import JobState
 from airflow_jobgrid.core.submissions import Policy
+from airflow_jobgrid.hosting.connections import sdk_connection
+from airflow_jobgrid.hosting.marker_stores import open_store
+from airflow_jobgrid.markers import reading
+from airflow_jobgrid.markers.rules import Rules
 from airflow_jobgrid.templating import Job, refuse_masked
 
 if TYPE_CHECKING:
@@ -33,7 +37,7 @@ _calls_by_try: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1)
 
 
 class JobGridHook(BaseHook):
-    """Submit, read, cancel and reprioritise jobs.
+    """Submit, read, cancel and reprioritise jobs, and read status markers.
 
     The `filters` of its methods are `dag_id`, `run_id`, `task_id`, `map_index`, `group`, `submission`,
     `job_id`, `index` and `name`; `history=True` includes what later tries have replaced.
@@ -150,6 +154,26 @@ class JobGridHook(BaseHook):
 
         with self._ledger.write() as tx:
             return steering.reprioritize(tx, Selection(**filters), parse_priority(priority), self._actor)
+
+    def marker_status(self, url: str, *, conn_id: str | None = None, **rules: Any) -> dict[str, Any]:
+        """Return the status and times of the job at a URL, as its markers give them.
+
+        The `rules` are `kind`, `success`, `failure`, `newer_than` and `liveness_timeout`, as for the sensor.
+        """
+        store = open_store(url, sdk_connection, conn_id)
+        return reading.read(reading.Folder(store), Rules.checked(store.location.path, **rules)).as_row()
+
+    def recent_markers(
+        self, url: str, count: int = 10, *, conn_id: str | None = None, **rules: Any
+    ) -> list[dict[str, Any]]:
+        """Return `marker_status` for the most recent jobs below an API's prefix, newest first."""
+        store = open_store(url, sdk_connection, conn_id)
+        checked = Rules.checked(store.location.path, **rules)
+        return [job.as_row() for job in reading.most_recent(store, checked, fields.whole_number(0)(count))]
+
+    def markers_in_progress(self, url: str, *, conn_id: str | None = None) -> list[dict[str, Any]]:
+        """Return the entries of Cortex's in-progress index, for the prefix of a kind or of an API."""
+        return reading.in_progress(open_store(url, sdk_connection, conn_id))
 
     @cached_property
     def _task(self) -> RunningTask | None:

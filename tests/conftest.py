@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import tempfile
@@ -10,15 +11,18 @@ import sqlalchemy as sa
 from scripts.local_airflow import LocalAirflow
 from tests.support.kubernetes import Namespace, start_cluster, stop_cluster
 from tests.support.postgres import start_postgres, stop_postgres
+from tests.support.s3 import Bucket, S3Server
 
 # Before anything imports Airflow, which reads its settings once.
 AIRFLOW_HOME = tempfile.mkdtemp(prefix="jobgrid-tests-")
-for name in [name for name in os.environ if name.startswith("AIRFLOW")]:
+for name in [name for name in os.environ if name.startswith(("AIRFLOW", "AWS_"))]:
     del os.environ[name]
 os.environ |= {
     "AIRFLOW_HOME": AIRFLOW_HOME,
     "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "NO_GCE_CHECK": "true",
 }
 
@@ -31,6 +35,7 @@ def pytest_configure(config):
 def pytest_unconfigure():
     LocalAirflow(Path(AIRFLOW_HOME, "airflow")).stop_all()
     stop_postgres(Path(AIRFLOW_HOME))
+    S3Server(Path(AIRFLOW_HOME)).stop()
     stop_cluster(Path(AIRFLOW_HOME))
     if not os.environ.get("JOBGRID_TESTS_KEEP"):
         shutil.rmtree(AIRFLOW_HOME, ignore_errors=True)
@@ -56,6 +61,19 @@ def postgres_url(postgres_server):
         connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
     engine.dispose()
     return f"{postgres_server}?options=-csearch_path%3D{schema}"
+
+
+@pytest.fixture(scope="session")
+def s3_server(shared_folder):
+    return S3Server(shared_folder).start()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An empty bucket. Its `url` names a connection, which this process has in its environment."""
+    bucket = Bucket(s3_server)
+    monkeypatch.setenv(f"AIRFLOW_CONN_{bucket.conn_id.upper()}", json.dumps(s3_server.connection()))
+    return bucket
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ from airflow_jobgrid.cli.printing import command, print_rows
 from airflow_jobgrid.controller.loop import Controller
 from airflow_jobgrid.core.capacity import Capacity
 from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.hosting.connections import let_hooks_read_the_database
 from airflow_jobgrid.hosting.surroundings import AirflowSurroundings, controller_settings
 from airflow_jobgrid.ledger import listings, migrations, targets
 
@@ -38,6 +39,7 @@ def capacity(arguments: Namespace) -> None:
 @command
 @providers_configuration_loaded
 def controller(arguments: Namespace) -> None:
+    let_hooks_read_the_database()  # Object storage finds its connections through them.
     ledger = settings.open_ledger(is_test_run=arguments.test_run)
     if arguments.take_over:
         with ledger.write() as tx:

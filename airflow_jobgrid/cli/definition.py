@@ -74,6 +74,23 @@ def get_commands() -> list[GroupCommand]:
             *(*_FILTERS, *_ONE_JOB),
         ),
         _command(
+            "markers",
+            "Read status markers",
+            Arg(("url",), help="A job's folder; with --recent or --in-progress, the prefix above it"),
+            Arg(("--conn-id",), help="The connection of the store"),
+            Arg(
+                ("--recent",), type=positive_int(allow_zero=False), metavar="N", help="The N most recent jobs"
+            ),
+            Arg(("--in-progress",), action="store_true", help="The entries of the in-progress index"),
+            Arg(("--kind",), choices=["task", "batch"], help="By default as the URL says, else task"),
+            Arg(("--success",), help="The file that means success, in place of Cortex's markers"),
+            Arg(("--failure",), help="The file that means failure"),
+            Arg(("--newer-than",), help="Ignore markers up to this moment"),
+            Arg(("--liveness-timeout",), help="Show an enqueuing job as failed after this long, such as 50s"),
+            ARG_OUTPUT,
+            function="markers.markers",
+        ),
+        _command(
             "capacity",
             "Show the targets, or set the ceiling of one",
             Arg(("target",), nargs="?", help="A target such as local/default"),

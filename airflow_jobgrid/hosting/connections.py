@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
+import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +14,8 @@ from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 Lookup = Callable[[str], Mapping[str, str] | None]
+
+_CACHE_SECONDS = 60
 
 
 def flatten(connection: Any) -> dict[str, str]:
@@ -37,3 +42,27 @@ def sdk_connection(conn_id: str) -> Mapping[str, str] | None:
 def let_hooks_read_the_database() -> None:
     """In a command, hooks miss the connections in Airflow's database. Its own commands do this too."""
     os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
+
+
+class CachedLookup:
+    """Remembers connections for a minute, since each lookup in a triggerer crosses its event loop."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+        self._known: dict[str, tuple[float, Mapping[str, str] | None]] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def get(self, conn_id: str) -> Mapping[str, str] | None:
+        with self._locks.setdefault(conn_id, threading.Lock()):
+            found_at, known = self._known.get(conn_id, (-math.inf, None))
+            if time.monotonic() - found_at < _CACHE_SECONDS:
+                return known
+            # The SDK also finds nothing when it cannot ask. That must not end a wait that was working.
+            return self._remember(conn_id, self._lookup(conn_id) or known)
+
+    def refresh(self, conn_id: str) -> Mapping[str, str] | None:
+        return self._remember(conn_id, self._lookup(conn_id))
+
+    def _remember(self, conn_id: str, found: Mapping[str, str] | None) -> Mapping[str, str] | None:
+        self._known[conn_id] = (time.monotonic(), found)
+        return found

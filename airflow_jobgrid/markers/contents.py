@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 
@@ -32,6 +32,6 @@ def parse_liveness(content: bytes | None) -> float | None:
     """Return the Unix seconds of a JSON timestamp, or None if there is none with a time zone."""
     try:
         moment = datetime.fromisoformat(parse_json(content))
-    except (TypeError, ValueError):
+        return moment.astimezone(UTC).timestamp() if moment.tzinfo else None
+    except (TypeError, ValueError, OverflowError):
         return None
-    return moment.timestamp() if moment.tzinfo else None

@@ -16,6 +16,7 @@ LOCAL = "file"
 _URL = re.compile(r"(?s)([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)")
 # Secret keys hold slashes, so a password can reach past what looks like the host.
 _PASSWORD = re.compile(r"(?s)[^/@]*:(?!\d+/).*@")
+_TEMPLATE = re.compile(r"(?s)\{\{.*?\}\}|\{%.*?%\}")
 _ALIASES = {"s3a": "s3", "s3n": "s3", "local": LOCAL}
 _ADVICE = 'Write it like "s3://bucket/prefix", "s3://conn_id@bucket/prefix" or "/shared/folder".'
 
@@ -38,6 +39,14 @@ class Location(NamedTuple):
 def check_url(url: object) -> str:
     """Return a URL in its one spelling: no trailing slash, and a plain path for a local folder."""
     return locate(url).url
+
+
+def check_url_or_template(url: object) -> None:
+    """Check what can be known before rendering. A password must not get as far as the serialized DAG."""
+    if not fields.is_pending(url):
+        locate(url)
+    elif isinstance(url, str) and _PASSWORD.match((blanked := _TEMPLATE.sub("x", url)).partition("://")[2]):
+        locate(blanked)
 
 
 def locate(url: object, conn_id: str | None = None) -> Location:

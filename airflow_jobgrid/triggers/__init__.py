@@ -1,5 +1,6 @@
 """What tasks defer on, and what watches assets."""
 
+from airflow_jobgrid.triggers.markers import StatusMarkerTrigger
 from airflow_jobgrid.triggers.submissions import SubmissionTrigger
 
-__all__ = ["SubmissionTrigger"]
+__all__ = ["StatusMarkerTrigger", "SubmissionTrigger"]

@@ -42,7 +42,7 @@ def shared_airflow(shared_folder):
     with locked(shared_folder / "starting", fcntl.LOCK_EX):
         if not airflow.home.exists():
             dags = shutil.copytree(DAGS, shared_folder / "dags")
-            for example in (ROOT / "dags").glob("*_on_*.py"):
+            for example in (*(ROOT / "dags").glob("*_on_*.py"), *(ROOT / "dags").glob("*_markers.py")):
                 shutil.copy(example, dags)
             for name, code in examples().items():
                 (dags / f"{name}.py").write_text(code)
