@@ -1,0 +1,168 @@
+import sys
+from pathlib import Path
+
+import pytest
+from airflow.sdk import ObjectStoragePath
+from airflow.sdk.io import store as object_stores
+from fsspec.implementations.memory import MemoryFileSystem
+
+from airflow_jobgrid import InvalidJobError, JobGridError
+from airflow_jobgrid.hosting.connections import CachedLookup
+from airflow_jobgrid.hosting.marker_stores import open_store
+from airflow_jobgrid.markers import aws
+from airflow_jobgrid.markers.stores import StoreUnreachableError
+from airflow_jobgrid.markers.urls import check_url
+
+NO_CONNECTIONS = {}.get
+
+
+def mistake(url, connections=NO_CONNECTIONS, conn_id=None):
+    with pytest.raises(JobGridError) as caught:
+        open_store(url, connections, conn_id).files()
+    assert not isinstance(caught.value, StoreUnreachableError)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "normal"),
+    [
+        (" S3A://bucket/a/b// ", "s3://bucket/a/b"),
+        ("s3://bucket/", "s3://bucket"),
+        ("s3://lake@bucket/manual__12:00+00:00/a@b#1", "s3://lake@bucket/manual__12:00+00:00/a@b#1"),
+        ("sftp://host:22/a@b", "sftp://host:22/a@b"),
+        ("file:///data/my%20jobs/", "/data/my jobs"),
+        ("/data//50%25/./", "/data/50%25"),
+        (Path("/data/a"), "/data/a"),
+        (ObjectStoragePath("memory://bucket/a/"), "memory://bucket/a"),
+    ],
+)
+def test_a_url_has_one_spelling(given, normal):
+    assert check_url(given) == check_url(normal) == normal
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("s3://key:hunter2@bucket/a", "s3://key:hunter2/x@bucket/a", "s3://key:12/hunter2@bucket"),
+        *("sftp://me:hunter2@host/a", "gs://me%3Ahunter2@bucket", "abfs://box/a?sig=hunter2"),
+        *("s3:/key:hunter2@bucket", b"s3://key:hunter2@bucket", "file://me:hunter2@host/a"),
+        *("", None, "relative/path", "s3://", "s3://bucket//a", "s3://bucket/../a", "/a\nb", "file://a/b"),
+    ],
+)
+def test_a_bad_url_is_refused_and_not_shown(url):
+    with pytest.raises(InvalidJobError) as caught:
+        check_url(url)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_connection_is_named_in_the_url_or_beside_it_or_is_the_default(bucket):
+    bucket.put("job/running")
+    url, fields = f"s3://{bucket.name}/job", bucket.server.fields
+    assert open_store(url, {"lake": fields}.get, "lake").files()
+    assert open_store(url.replace("//", "//lake@"), {"lake": fields}.get).files()
+    assert open_store(url, {"aws_default": fields}.get).files()
+    assert "Name only one" in mistake(f"{bucket.url}/job", conn_id="lake")
+    assert aws.client_for(fields) is aws.client_for(dict(fields))
+
+
+def test_without_a_connection_boto_finds_its_own_settings(bucket, monkeypatch):
+    bucket.put("job/running")
+    monkeypatch.setattr(aws, "_clients", {})
+    for name, value in bucket.server.env.items():
+        monkeypatch.setenv(name, value)
+    assert open_store(f"s3://{bucket.name}/job", NO_CONNECTIONS).files()
+
+
+@pytest.mark.parametrize("way", ["extras", "session token", "role", "profile"])
+def test_each_kind_of_credentials_works(bucket, way, tmp_path, monkeypatch):
+    import boto3
+
+    bucket.put("job/running")
+    fields = bucket.server.fields
+    key, secret, role = fields.pop("login"), fields.pop("password"), "arn:aws:iam::123456789012:role/reader"
+    if way == "extras":
+        fields |= {"aws_access_key_id": key, "aws_secret_access_key": secret}
+    elif way == "role":
+        fields |= {"login": key, "password": secret, "role_arn": role}
+    elif way == "profile":
+        (tmp_path / "keys").write_text(f"[lab]\naws_access_key_id={key}\naws_secret_access_key={secret}\n")
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+        fields |= {"profile_name": "lab"}
+    else:
+        sts = boto3.Session(key, secret, region_name="us-east-1").client(
+            "sts", endpoint_url=fields["endpoint_url"]
+        )
+        lent = sts.assume_role(RoleArn=role, RoleSessionName="test")["Credentials"]
+        fields |= {"login": lent["AccessKeyId"], "password": lent["SecretAccessKey"]}
+        fields |= {"aws_session_token": lent["SessionToken"]}
+    assert open_store(f"{bucket.url}/job", {bucket.conn_id: fields}.get).files()
+    assert (aws.client_for(fields)._get_credentials().access_key != key) == (way in {"role", "session token"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"password": "hunter2-hunter2"}, "was refused (SignatureDoesNotMatch)"),
+        ({"login": "nobody"}, "was refused (InvalidAccessKeyId)"),
+        ({"password": "hunter2-hunter2", "role_arn": "arn:aws:iam::123456789012:role/r"}, "AssumeRole was"),
+        ({"config_kwargs": '{"signature_version": "unsigned"}'}, "was refused (AccessDenied)"),
+        ({"config_kwargs": "[]"}, "config_kwargs is not a JSON object"),
+        ({"endpoint_url": "not a url"}, "Invalid endpoint"),
+        ({"profile_name": "absent"}, "(absent) could not be found"),
+        ({"conn_type": "postgres"}, "is of type postgres"),
+    ],
+)
+def test_a_wrong_connection_is_a_clear_error(bucket, changes, message):
+    error = mistake(bucket.url, {bucket.conn_id: bucket.server.fields | changes}.get)
+    assert message in error
+    assert bucket.conn_id in error
+    assert "hunter2" not in error
+
+
+def test_other_mistakes_name_their_fix(bucket, tmp_path, monkeypatch):
+    connections = {bucket.conn_id: bucket.server.fields}.get
+    assert "the bucket does not exist" in mistake(f"{bucket.url}-absent/job", connections)
+    assert "'lake', for the markers at s3://lake@bucket, does not exist" in mistake("s3://lake@bucket")
+    assert "install the provider" in mistake("nowhere://bucket/job")
+    (tmp_path / "_SUCCESS").touch()
+    assert "must name the folder" in mistake(f"{tmp_path}/_SUCCESS")
+    monkeypatch.delitem(sys.modules, "airflow_jobgrid.markers.s3")
+    monkeypatch.setitem(sys.modules, "botocore", None)
+    assert "airflow-jobgrid[aws]" in mistake(bucket.url, connections)
+
+
+def test_object_storage_tells_mistakes_from_outages(monkeypatch):
+    files = MemoryFileSystem(skip_instance_cache=True)
+    monkeypatch.setitem(object_stores._STORE_CACHE, "gs", object_stores.ObjectStore("gs", None, fs=files))
+    assert "The bucket gs://markers-test does not exist" in mistake("gs://markers-test/job")
+    files.pipe_file("markers-test/job/running", b"")
+    assert list(open_store("gs://markers-test/job", NO_CONNECTIONS).files()) == ["running"]
+
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(files, "ls", fail)
+    error = OSError("Forbidden: b/markers-test/o")
+    assert "credentials" in mistake("gs://markers-test/job")
+    error = ConnectionResetError()
+    with pytest.raises(StoreUnreachableError):
+        open_store("gs://markers-test/job", NO_CONNECTIONS).files()
+
+
+def test_a_lookup_that_breaks_is_an_outage():
+    def lookup(_):
+        raise OSError("the database is down")
+
+    with pytest.raises(StoreUnreachableError, match="Cannot look up the connection 'lake'"):
+        open_store("s3://lake@bucket", lookup)
+
+
+def test_a_cached_connection_outlives_a_lookup_that_finds_nothing(monkeypatch):
+    connections = {"lake": {"login": "old"}}
+    cache = CachedLookup(connections.get)
+    assert cache.get("lake") == {"login": "old"}
+    connections["lake"] = {"login": "new"}
+    assert (cache.get("lake"), cache.refresh("lake")) == ({"login": "old"}, {"login": "new"})
+    connections.clear()
+    monkeypatch.setattr("airflow_jobgrid.hosting.connections._CACHE_SECONDS", 0)
+    assert (cache.get("lake"), cache.refresh("lake")) == ({"login": "new"}, None)

@@ -1,0 +1,113 @@
+import asyncio
+import json
+import os
+import time
+from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from airflow_jobgrid import InvalidJobError, StatusMarkerTrigger
+from airflow_jobgrid.markers import watermark
+from airflow_jobgrid.markers.writing import publish
+
+
+class Watcher:
+    """Restarts for every look, with nothing but the JSON that Airflow would have kept."""
+
+    def __init__(self, url, **arguments):
+        self.arguments = json.dumps(StatusMarkerTrigger(url, poke_interval=0.05, **arguments).serialize()[1])
+        self.watermark = "null"
+
+    def news(self):
+        return asyncio.run(self._news())
+
+    async def _news(self):
+        trigger, found = StatusMarkerTrigger(**json.loads(self.arguments)), []
+        answers = trigger._answers
+
+        async def first_answer(question):
+            async with aclosing(answers(question)) as endless:
+                yield await anext(endless)
+
+        trigger._answers = first_answer
+        async for step in trigger.watch(json.loads(self.watermark)):
+            found += [(row["job_id"], row["status"]) for row in step.found]
+            self.watermark = json.dumps(step.watermark)
+        return found
+
+
+def test_a_watcher_fires_once_for_each_run_of_a_job(site):
+    watcher, store = Watcher(f"{site.url}/job"), site.store("job")
+    for number, status in enumerate(["succeeded", "succeeded", "worker_error"]):
+        spec = {"id": str(number), "started_at": number}
+        publish(store, "running", spec)
+        assert watcher.news() == []
+        publish(store, status, spec)
+        assert watcher.news() == [("job", status)]
+        site.put("job/metrics.json")
+        publish(store, status, spec)
+        assert watcher.news() == []
+
+
+def test_what_is_already_there_fires_for_one_job_but_not_for_a_parent(local, tmp_path):
+    local.put("old/_SUCCESS")
+    os.utime(tmp_path / "old" / "_SUCCESS", (1000, 1000))
+    assert Watcher(f"{local.url}/old", success="_SUCCESS").news() == [("old", "succeeded")]
+    assert Watcher(f"{local.url}/old", success="_SUCCESS", newer_than=1000).news() == []
+    assert Watcher(local.url, children=True, success="_SUCCESS").news() == []
+    assert Watcher(local.url, children=True, success="_SUCCESS", newer_than=0).news() == [
+        ("old", "succeeded")
+    ]
+
+
+def test_a_parents_watcher_fires_for_each_folder_that_ends(site):
+    everything = Watcher(f"{site.url}/api", children=True, kind="batch")
+    successes = Watcher(f"{site.url}/api", children=True, kind="batch", statuses=["succeeded"])
+    assert everything.news() == successes.news() == []
+    site.put("api/z/succeeded", "api/c/running", "api/c/out/succeeded", "api/succeeded", "api2/d/succeeded")
+    site.put("api/a/worker_oom")
+    assert everything.news() == [("z", "succeeded"), ("a", "worker_oom")]
+    site.put("api/z/stopped", "api/c/succeeded")
+    assert everything.news() == [("c", "succeeded")]
+    assert successes.news() == [("z", "succeeded"), ("c", "succeeded")]
+
+
+def test_the_watermark_is_bounded_and_allows_for_ties_late_markers_and_wrong_clocks(local, tmp_path):
+    def end(name, at):
+        local.put(f"{name}/succeeded")
+        os.utime(tmp_path / name / "succeeded", (at, at))
+
+    watcher, count = Watcher(local.url, children=True, newer_than=0), watermark.MOST_REMEMBERED + 20
+    for number in range(count):
+        end(str(number), 1000)
+    end("future", time.time() + 10**6)
+    assert len(set(watcher.news())) == count + 1
+    end("next", 3000)
+    assert watcher.news() == [("next", "succeeded")]
+    end("late", 2000)
+    assert (watcher.news(), watcher.news()) == ([("late", "succeeded")], [])
+    assert len(json.loads(watcher.watermark)["seen"]) == watermark.MOST_REMEMBERED
+
+
+def test_arguments_are_stable_plain_json():
+    trigger = StatusMarkerTrigger(
+        "s3://bucket/api/",
+        conn_id="lake",
+        children=True,
+        statuses={"timed_out", "succeeded"},
+        newer_than=datetime(2026, 3, 1, tzinfo=UTC),
+        liveness_timeout=timedelta(seconds=50),
+    )
+    arguments = trigger.serialize()[1]
+    assert arguments["statuses"] == ["succeeded", "timed_out"]
+    assert StatusMarkerTrigger(**json.loads(json.dumps(arguments))).serialize() == trigger.serialize()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"url": "/data/{{ ds }}"}, "children=True"), ({"url": "/a", "statuses": ["success"]}, "'succeeded'")],
+)
+def test_a_watcher_that_could_never_fire_is_refused(arguments, message):
+    with pytest.raises(InvalidJobError, match=message):
+        StatusMarkerTrigger(**arguments)
