@@ -6,6 +6,9 @@ import json
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+# Another program's time in milliseconds would pass for a later run, and silence ours for ever.
+_LATEST_START = 10**11
+
 
 class Run(NamedTuple):
     id: str
@@ -24,7 +27,7 @@ def run_of(spec: object) -> Run | None:
     """Return the run that a spec is of, or None if we did not write it."""
     match spec:
         case {"id": str(run_id), "started_at": float(started_at) | int(started_at)}:
-            return Run(run_id, started_at)
+            return Run(run_id, started_at) if started_at < _LATEST_START else None
     return None
 
 

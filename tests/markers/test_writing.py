@@ -38,7 +38,17 @@ def test_deliveries_in_any_order_end_with_the_later_runs_verdict(local):
     assert [key for key in local.paths() if "in_progress" in key] == []
 
 
-@pytest.mark.parametrize("spec", [None, b"\xff", b"[]", b'{"job_id": "7a"}', json.dumps(FIRST).encode()])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        None,
+        b"\xff",
+        b"[]",
+        b'{"job_id": "7a"}',
+        b'{"id": "a", "started_at": 1772323200000}',
+        json.dumps(FIRST).encode(),
+    ],
+)
 def test_a_new_run_removes_the_earlier_markers_and_nothing_else(site, spec):
     others = ["job-2/succeeded", "job/enqueuing_liveness", "job/out/succeeded", "job/succeeded.txt"]
     site.put(*others, "job/succeeded", "job/stopped", "job/pending")
