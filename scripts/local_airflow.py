@@ -190,14 +190,14 @@ class LocalAirflow:
             raise RuntimeError(f"{method} {path}: {reply.status_code} {reply.text}")
         return reply.json() if reply.is_success and reply.content else None
 
-    def trigger(self, dag_id, run_id=None, **conf):
+    def trigger(self, dag_id, run_id=None, logical_date=None, **conf):
         wait_until(
             lambda: self.api("GET", f"/dags/{dag_id}"),
             lambda: f"{dag_id}: {self.api('GET', '/importErrors')}",
         )
         run_id = run_id or f"run-{secrets.token_hex(4)}"
         self.api(
-            "POST", f"/dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": conf}
+            "POST", f"/dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": logical_date, "conf": conf}
         )
         return DagRun(self, dag_id, run_id)
 

@@ -61,6 +61,7 @@ def get_commands() -> list[GroupCommand]:
             *(*_FILTERS, *_ONE_JOB, _HISTORY),
             Arg(("--attempt",), type=positive_int(allow_zero=False), help="Only this attempt"),
         ),
+        _command("deliveries", "List webhooks and marker writes, and why any has not arrived", *_FILTERS[:2], ARG_OUTPUT),
         _command(
             "cancel",
             "Cancel jobs or groups",

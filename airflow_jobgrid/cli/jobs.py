@@ -15,6 +15,7 @@ from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.hooks import JobGridHook
 from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
 from airflow_jobgrid.ledger.groups import open_early
+from airflow_jobgrid.ledger.listings import delivery_rows
 
 
 def _filters(arguments: Namespace) -> dict[str, Any]:
@@ -41,6 +42,12 @@ def groups(arguments: Namespace) -> None:
 def events(arguments: Namespace) -> None:
     rows = JobGridHook().events(after=arguments.after, limit=arguments.limit, **_filters(arguments))
     print_rows(rows, arguments.output)
+
+
+@command
+def deliveries(arguments: Namespace) -> None:
+    with settings.open_ledger().read() as tx:
+        print_rows(list(delivery_rows(tx, arguments.dag_id, arguments.run_id)), arguments.output)
 
 
 @command

@@ -1,4 +1,4 @@
-"""The controller: a thread for each target whose lease it holds, and one for the sweep."""
+"""The controller: a thread for each target whose lease it holds, one for the sweep, and the courier's."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from urllib.parse import quote
 
 from airflow_jobgrid.backends.base import BackendConfig, BackendContext
 from airflow_jobgrid.backends.registry import config_class, load_config
+from airflow_jobgrid.controller import threads
+from airflow_jobgrid.controller.courier import Courier
 from airflow_jobgrid.controller.driver import Driver
 from airflow_jobgrid.controller.surroundings import ControllerSettings, Surroundings
 from airflow_jobgrid.controller.sweep import sweep
@@ -25,6 +27,7 @@ from airflow_jobgrid.ledger.targets import Lease, LeaseLostError
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_OUTBOX_SECONDS = 1
 _LONGEST_BACKOFF_SECONDS = 10
 _SHUTDOWN_SECONDS = 5
 
@@ -37,24 +40,26 @@ class Controller:
         self._host = socket.gethostname()
         self._name = f"{self._host}:{os.getpid()}"
         self._drivers: dict[Lease, threading.Thread] = {}
+        self._courier = Courier(ledger, surroundings)
         self._stopping = threading.Event()
         self._next_renewal = 0.0
 
     def run(self, until: Callable[[], bool]) -> None:
         """Serve the ledger until told to stop. Jobs go on afterwards, for the next controller to find."""
         log.info("Controller %s serves ledger %s at %s", self._name, self._ledger.id, self._ledger.location)
-        _start("sweep", self._keep_sweeping)
+        threads.start("sweep", self._keep_sweeping)
+        courier = threads.start("outbox", self._keep_delivering)
         while not until():
             try:
                 self._tend_leases()
             except Exception as error:
-                _report("Cannot reach the ledger", error)
+                threads.report("Cannot reach the ledger", error)
                 time.sleep(2)
             time.sleep(_POLL_SECONDS)
         # One last look, so that a task which has only just ended leaves no jobs behind.
-        _start("last sweep", self._sweep).join(_SHUTDOWN_SECONDS)
+        threads.start("last sweep", self._sweep).join(_SHUTDOWN_SECONDS)
         self._stopping.set()
-        for thread in self._drivers.values():
+        for thread in (*self._drivers.values(), courier):
             thread.join(_SHUTDOWN_SECONDS)
 
     def _tend_leases(self) -> None:
@@ -83,7 +88,7 @@ class Controller:
             )
         if lease:
             log.info("Driving %s with lease %d", name, lease.token)
-            self._drivers[lease] = _start(name, lambda: self._keep_driving(lease))
+            self._drivers[lease] = threads.start(name, lambda: self._keep_driving(lease))
 
     def _keep_driving(self, lease: Lease) -> None:
         backoff, is_tidy = 0.25, False
@@ -95,7 +100,7 @@ class Controller:
                 log.warning("%s", error)
                 return
             except Exception as error:
-                message = _report(f"Cannot drive {lease.target}", error)
+                message = threads.report(f"Cannot drive {lease.target}", error)
                 with suppress(Exception), self._ledger.write() as tx:  # The ledger may be what failed.
                     targets.fence(tx, lease)
                     targets.update(tx, lease.target, error=message)
@@ -127,21 +132,18 @@ class Controller:
         while not self._stopping.wait(self._settings.sweep_seconds):
             self._sweep()
 
+    def _keep_delivering(self) -> None:
+        is_last_round = False
+        while not is_last_round:
+            is_last_round = self._stopping.wait(_OUTBOX_SECONDS)
+            try:
+                self._courier.start_due()
+            except Exception as error:
+                threads.report("Cannot read the outbox", error)
+        self._courier.wait(_SHUTDOWN_SECONDS)
+
     def _sweep(self) -> None:
         try:
             sweep(self._ledger, self._surroundings, self._settings.retry_grace)
         except Exception as error:
-            _report("Cannot compare jobs with their tasks, so they go on", error)
-
-
-def _start(name: str, work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, name=f"jobgrid {name}", daemon=True)
-    thread.start()
-    return thread
-
-
-def _report(what: str, error: Exception) -> str:
-    is_expected = isinstance(error, JobGridError)
-    message = printable(str(error) if is_expected else f"{type(error).__name__}: {error}", 500)
-    log.warning("%s: %s", what, message, exc_info=not is_expected)
-    return message
+            threads.report("Cannot compare jobs with their tasks, so they go on", error)

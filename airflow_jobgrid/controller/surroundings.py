@@ -10,6 +10,7 @@ from typing import IO, NamedTuple, Protocol
 
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
+from airflow_jobgrid.markers.stores import Store
 
 
 class RunSnapshot(NamedTuple):
@@ -28,6 +29,8 @@ class Surroundings(Protocol):
 
     def create_file(self, url: str) -> AbstractContextManager[IO[bytes]]:
         """Open a file in object storage for writing."""
+
+    def marker_store(self, url: str) -> Store: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from functools import partial
 from airflow_jobgrid.controller.surroundings import RunSnapshot, Surroundings
 from airflow_jobgrid.core import ownership
 from airflow_jobgrid.core.groups import Ending, Group, GroupDefinition, TaskStates, Verdict
-from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.core.submissions import Standing, Submission
 from airflow_jobgrid.ledger import groups, rows
 from airflow_jobgrid.ledger import ownership as recorded
 from airflow_jobgrid.ledger.database import Ledger, Transaction
@@ -66,7 +66,11 @@ def _corrections(run: _Run, snapshot: RunSnapshot | None, now: float, grace: flo
     cleared: list[Submission] = []
     for submission in run.submissions:
         task = tasks.get((submission.task.task_id, submission.task.map_index))
-        if reason := ownership.why_retired(submission, task):
+        if submission.standing is Standing.RETIRED:
+            # If its task ends without submitting again, that end must still be announced.
+            if (end := ownership.end_of(task)) and end != submission.task_end:
+                yield partial(recorded.learn, submission_id=submission.id, facts={"task_end": end})
+        elif reason := ownership.why_retired(submission, task):
             cleared.append(submission)
             yield partial(recorded.retire, submission_id=submission.id, reason=reason)
         elif task:
@@ -84,7 +88,7 @@ def _corrections_while_current(
         yield partial(recorded.abandon, submission_id=submission.id, reason=reason)
     learned = {
         "confirmed": True,
-        "task_succeeded": submission.task_succeeded or task.state == "success",
+        "task_end": ownership.end_of(task) or submission.task_end,
         "last_try": submission.last_try or task.state == "failed",
     }
     if news := {name: value for name, value in learned.items() if value != getattr(submission, name)}:

@@ -88,6 +88,12 @@ def cost_of(request: Resources, seconds: float, rates: Mapping[str, float]) -> f
     return sum(amounts[name] * rate for name, rate in rates.items()) * seconds / 3600
 
 
+def total_cost(costs: Iterable[float | None]) -> float | None:
+    """Add costs up. Where nothing has a price, neither has the whole."""
+    known = [cost for cost in costs if cost is not None]
+    return sum(known) if known else None
+
+
 def effective_limits(stated: Iterable[Limits], default: Limits) -> dict[str, int]:
     """Take the lowest stated bound for each resource, and the target's default where none is stated."""
     lowest: dict[str, int] = {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.states import GroupState
 from airflow_jobgrid.core.submissions import Stop, Submission, TaskKey
 
@@ -35,6 +36,8 @@ class GroupDefinition(NamedTuple):
     cancel_after_n_failures: int | None
     done_task: str
     member_tasks: Sequence[str]  # at any depth, the `done` tasks of nested groups too
+    job_tasks: Sequence[str] = ()  # those of them that submit jobs
+    audience: Audience = Audience()
 
     def members_among(self, states: TaskStates) -> TaskStates:
         members, own_index = set(self.member_tasks), self.key.map_index
@@ -77,6 +80,8 @@ class Group:
     cancel_reason: str | None
     cancelled_in: Stint | None
     verdict: Verdict | None
+    opened_at: float
+    announced: bool
 
     def is_reopened_by(self, stint: Stint, *, member_was_cleared: bool) -> bool:
         """Tell whether a member that starts now begins the group's work anew, and lifts its cancellation."""
@@ -119,7 +124,7 @@ class Member(NamedTuple):
 
 def decide(members: Sequence[Member], *, failure_limit: int | None, cancel_reason: str | None) -> Verdict:
     """Return a group's verdict. `cancel_reason` is set if it or one of its ancestors was cancelled."""
-    verdicts = [_verdict_of(member) for member in members if member.state != "removed"]
+    verdicts = [verdict_of(member) for member in members if member.state != "removed"]
     counted = [member for member in members if member.submission and not member.is_marked_successful]
     failures = sum(member.submission.counts.failed for member in counted if member.submission)
     if failure_limit and failures >= failure_limit:
@@ -138,7 +143,7 @@ def _first_match(verdicts: Iterable[Verdict]) -> Verdict:
     )
 
 
-def _verdict_of(member: Member) -> Verdict:
+def verdict_of(member: Member) -> Verdict:
     submission = member.submission
     if member.state == "success":
         if submission and not submission.policy.wait:

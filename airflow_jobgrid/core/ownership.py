@@ -17,6 +17,13 @@ class TaskSnapshot(NamedTuple):
     ended_at: float | None = None
 
 
+def end_of(task: TaskSnapshot | None) -> str | None:
+    """Return the state of a task that will not run again unless it is cleared."""
+    if task is None:
+        return "removed"
+    return task.state if task.state in FINISHED_TASK_STATES else None
+
+
 def why_retired(submission: Submission, task: TaskSnapshot | None) -> str | None:
     """Return a reason if the task has been cleared or deleted since it submitted."""
     if task is None or task.try_number < submission.owner.try_number:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
 from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.announcements import Audience
+from airflow_jobgrid.core.capacity import total_cost
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.plan import Shape
 from airflow_jobgrid.core.states import GroupState
@@ -45,6 +47,10 @@ class Counts(NamedTuple):
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+
+    @classmethod
+    def sum(cls, parts: Iterable[Counts]) -> Counts:
+        return cls(*map(sum, zip(*parts, strict=True)))
 
     @property
     def total(self) -> int:
@@ -138,7 +144,9 @@ class Submission:
     cancel_reason: str | None  # also set when only some of its jobs were cancelled
     last_try: bool  # whether no Airflow retry will redo its failures
     confirmed: bool  # whether it is known to be current since its run's latest clear
-    task_succeeded: bool
+    task_end: str | None  # Airflow's state, once no retry is to follow
+    audience: Audience
+    announced: bool
     cost: float | None
     revision: int  # grows with every change to its jobs or their logs
     submitted_at: float
@@ -179,3 +187,9 @@ class Submission:
             return Succession.SAME_TRY if later.instance_id == self.owner.instance_id else Succession.NEW_RUN
         is_retry = later.max_tries == self.owner.max_tries and self.standing is Standing.CURRENT
         return Succession.RETRY if is_retry else Succession.CLEAR
+
+
+def totals(submissions: Sequence[Submission]) -> dict[str, Any]:
+    """Return the counts and the cost of submissions together, as fields of a row."""
+    counts = Counts.sum(submission.counts for submission in submissions)
+    return {**counts.as_row(), "cost": total_cost(submission.cost for submission in submissions)}

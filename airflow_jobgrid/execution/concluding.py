@@ -31,16 +31,26 @@ def conclude_jobs(task: RunningTask, submission_id: int, *, skip_if_cancelled: b
         error = None if is_success else _error(tx, submission, skip=skip_if_cancelled)
         value = _results_for_xcom(tx, submission, summary) if waited and is_success else None
     task.instance.xcom_push("summary", summary)
+    if task_end := _task_end(error, submission):
+        with task.ledger.write() as tx:
+            ownership.learn(tx, submission_id, {"task_end": task_end})
     if error:
         raise error
-    with task.ledger.write() as tx:
-        ownership.learn(tx, submission_id, {"task_succeeded": True})
     return value
 
 
 def time_out(task: RunningTask, submission_id: int) -> None:
     with task.ledger.write() as tx:
         ownership.time_out(tx, submission_id)
+
+
+def _task_end(error: BaseException | None, submission: Submission) -> str | None:
+    """Return the state that Airflow will give the task, unless it may retry it. The sweep learns the rest."""
+    if error is None:
+        return "success"
+    if isinstance(error, AirflowSkipException):
+        return "skipped"
+    return "failed" if submission.last_try or isinstance(error, AirflowFailException) else None
 
 
 def _results_for_xcom(tx: Transaction, submission: Submission, summary: dict[str, Any]) -> Any:

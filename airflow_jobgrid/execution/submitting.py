@@ -12,6 +12,7 @@ from airflow_jobgrid import settings
 from airflow_jobgrid.backends.base import BackendConfig
 from airflow_jobgrid.backends.local.config import LocalPool
 from airflow_jobgrid.backends.registry import dump_config, load_config
+from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.plan import Check, Plan
 from airflow_jobgrid.core.submissions import Policy, Submission, TaskKey, Try
@@ -29,6 +30,7 @@ def submit(
     *,
     slot: str = "",
     resume: bool = False,
+    audience: Audience | None = None,
 ) -> Submission:
     """Check jobs against their backend and record them. Without a task, nothing owns them."""
     ledger = task.ledger if task else settings.open_ledger()
@@ -63,6 +65,7 @@ def submit(
             owner=task.current_try,
             slot=slot,
             resume=resume,
+            audience=audience or Audience(),
             groups=task.groups,
             stint=task.stint,
         )

@@ -57,14 +57,14 @@ class RunningTask:
         instance = self.instance
         return Try(str(token), str(instance.id), instance.try_number, instance.max_tries)
 
-    @property
+    @cached_property
     def groups(self) -> list[GroupDefinition]:
         """The job groups around the task, outermost first."""
         chain = []
         group: Any = self.context["task"].task_group
         while group is not None:
             if hasattr(group, "definition_for"):
-                chain.append(group.definition_for(self.key))
+                chain.append(group.definition_for(self.key, self.context))
             group = group.parent_group
         return chain[::-1]
 

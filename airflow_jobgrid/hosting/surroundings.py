@@ -18,6 +18,8 @@ from airflow_jobgrid.controller.surroundings import ControllerSettings, RunSnaps
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
 from airflow_jobgrid.core.quantities import parse_duration, parse_size
+from airflow_jobgrid.hosting.marker_stores import open_store
+from airflow_jobgrid.markers.stores import Store
 
 
 def controller_settings() -> ControllerSettings:
@@ -77,6 +79,9 @@ class AirflowSurroundings:
             for name, value in found.items()
             if value is not None
         }
+
+    def marker_store(self, url: str) -> Store:
+        return open_store(url, self.connection)
 
     def create_file(self, url: str) -> AbstractContextManager[IO[bytes]]:
         path = ObjectStoragePath(url)

@@ -25,6 +25,8 @@ from airflow_jobgrid.ledger.descriptions import SpecCache
 T = TypeVar("T")
 
 PAGE = 5000
+OUTAGES = (sa.exc.DBAPIError, sa.exc.TimeoutError)
+"""What an open ledger raises while its database cannot be used."""
 
 
 def pages(values: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
@@ -52,7 +54,7 @@ class Transaction:
         if rows:
             self.execute(table.update().where(table.c.id == sa.bindparam("row_id")), rows)
 
-    def log_event(self, kind: EventKind, message: str | None = None, **about: int) -> None:
+    def log_event(self, kind: EventKind, message: str | None = None, **about: int | str) -> None:
         self.execute(schema.events.insert(), {"at": self.now, "kind": kind, "message": message, **about})
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_jobgrid.core.groups import Ending, Verdict
 from airflow_jobgrid.core.output import display_lines, printable
 from airflow_jobgrid.core.plan import Shape
 from airflow_jobgrid.core.submissions import Submission
@@ -50,6 +51,12 @@ def first(tx: Transaction, submission: Submission, most: int) -> list[Failure]:
 def earliest(tx: Transaction, submissions: Iterable[Submission]) -> Failure | None:
     found = [failure for s in submissions if s.counts.failed for failure in first(tx, s, 1)]
     return min(found, key=lambda failure: failure.at, default=None)
+
+
+def as_verdict(tx: Transaction, submission: Submission | None) -> Verdict | None:
+    """Return the first failure among a submission's jobs, as a reason for a group to fail."""
+    failure = earliest(tx, [submission]) if submission else None
+    return failure and Verdict(Ending.FAILED, failure.text, failure.at)
 
 
 def explain(tx: Transaction, submission: Submission) -> str:

@@ -18,7 +18,7 @@ from airflow_jobgrid.core.groups import (
 )
 from airflow_jobgrid.core.states import GroupState
 from airflow_jobgrid.core.submissions import Submission
-from airflow_jobgrid.ledger import failures, rows
+from airflow_jobgrid.ledger import announcing, failures, rows
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import groups, submissions
 
@@ -29,21 +29,28 @@ def enter(
     """Record that a task starts inside groups, given outermost first. Return the id of the innermost."""
     parent_id = None
     for definition in chain:
+        known = _find(tx, definition.key)
+        is_outline = not known or not known[0].definition.member_tasks
+        is_new_work = is_outline or known[0].is_reopened_by(stint, member_was_cleared=member_was_cleared)
         declared = {
             "parent_id": parent_id,
             "cancel_after_n_failures": definition.cancel_after_n_failures,
             "done_task": definition.done_task,
             "member_tasks": list(definition.member_tasks),
+            "job_tasks": list(definition.job_tasks),
+            # Each member renders the URL for itself, but a group must finish where it started.
+            **(definition.audience._asdict() if is_new_work else {}),
         }
-        if known := _find(tx, definition.key):
+        if known:
             rows.update_group(tx, known[0].id, **declared)
             catch_up(tx, known[0], stint, member_was_cleared=member_was_cleared)
-            parent_id = known[0].id
         else:
-            insert = groups.insert().values(
-                **definition.key._asdict(), **declared, stint=list(stint), opened_at=tx.now
-            )
-            parent_id = tx.execute(insert.returning(groups.c.id)).scalar_one()
+            first = {"stint": list(stint), "opened_at": tx.now, "announced": False}
+            tx.execute(groups.insert().values(**definition.key._asdict(), **declared, **first))
+        (group,) = _find(tx, definition.key)
+        if is_outline:
+            announcing.started(tx, announcing.Work.of_group(group))
+        parent_id = group.id
     return parent_id
 
 
@@ -60,8 +67,9 @@ def catch_up(tx: Transaction, group: Group, stint: Stint, *, member_was_cleared:
         lifted = dict.fromkeys(
             ("cancel_reason", "cancelled_in", "ending", "reason", "failed_at", "closed_at")
         )
-        rows.update_group(tx, group.id, opened_at=tx.now, **lifted)
+        rows.update_group(tx, group.id, opened_at=tx.now, announced=False, **lifted)
         tx.log_event(EventKind.GROUP_REOPENED, group_id=group.id)
+        announcing.started(tx, announcing.Work.of_group(rows.lineage(tx, group.id)[0]))
     if reopens or stint > group.stint:
         rows.update_group(tx, group.id, stint=list(stint))
         # Any member may have been cleared. The controller's next look at Airflow tells which.
@@ -97,7 +105,7 @@ def record(tx: Transaction, group_id: int, verdict: Verdict) -> None:
     rows.update_group(
         tx, group_id, ending=verdict.ending, reason=verdict.reason, failed_at=verdict.at, closed_at=tx.now
     )
-    tx.log_event(EventKind.GROUP_CLOSED, ": ".join(filter(None, verdict[:2])), group_id=group_id)
+    announcing.finish_group(tx, rows.lineage(tx, group_id)[0])
 
 
 def _find(tx: Transaction, key: GroupKey) -> list[Group]:
@@ -115,11 +123,6 @@ def _members(tx: Transaction, group: Group, states: TaskStates) -> list[Member]:
         for inner in rows.find_groups(tx, groups.c.id.in_(rows.subtree(groups.c.parent_id == group.id)))
     }
     return [
-        Member(*key, state, submitted.get(key), _first_failure(tx, submitted.get(key)), nested.get(key))
+        Member(*key, state, submitted.get(key), failures.as_verdict(tx, submitted.get(key)), nested.get(key))
         for key, state in group.definition.members_among(states).items()
     ]
-
-
-def _first_failure(tx: Transaction, submission: Submission | None) -> Verdict | None:
-    failure = failures.earliest(tx, [submission]) if submission else None
-    return failure and Verdict(Ending.FAILED, failure.text, failure.at)

@@ -10,19 +10,37 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from airflow_jobgrid.core.capacity import Resources, format_amount
+from airflow_jobgrid.core.capacity import Resources, format_amount, total_cost
 from airflow_jobgrid.core.groups import Group
 from airflow_jobgrid.core.plan import Shape
+from airflow_jobgrid.core.quantities import format_moment
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import GroupState, JobState
 from airflow_jobgrid.core.submissions import Counts, Submission, TaskKey
 from airflow_jobgrid.ledger import queue, rows, targets, waiting
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.groups import cancel_reason
-from airflow_jobgrid.ledger.schema import events, groups, jobs, submissions
-from airflow_jobgrid.ledger.selection import group_conditions, matches
+from airflow_jobgrid.ledger.schema import deliveries, events, groups, jobs, submissions
+from airflow_jobgrid.ledger.selection import equal, group_conditions, matches
 
 Row = dict[str, Any]
+
+SELECT_EVENTS = (
+    sa.select(
+        events,
+        *(
+            sa.func.coalesce(submissions.c[name], groups.c[name]).label(name)
+            for name in ("dag_id", "run_id", "map_index")
+        ),
+        submissions.c.task_id,
+        groups.c.name.label("group"),
+        jobs.c.position,
+        jobs.c.name,
+    )
+    .outerjoin(submissions, submissions.c.id == events.c.submission_id)
+    .outerjoin(groups, groups.c.id == events.c.group_id)
+    .outerjoin(jobs, jobs.c.id == events.c.job_id)
+)
 
 
 def job_rows(
@@ -51,8 +69,8 @@ def job_rows(
                 "target": submission.target,
                 "node": job.node,
                 "submission": submission.id,
-                "started_at": _moment(job.started_at),
-                "finished_at": _moment(job.finished_at),
+                "started_at": format_moment(job.started_at),
+                "finished_at": format_moment(job.finished_at),
             }
         limit = None if limit is None else limit - len(found)
 
@@ -80,33 +98,37 @@ def event_rows(
     tx: Transaction, selection: Selection, after: int = 0, limit: int | None = None
 ) -> Iterator[Row]:
     """Yield events in order, from the one after the sequence number `after`."""
-    query = (
-        sa.select(
-            events,
-            sa.func.coalesce(submissions.c.dag_id, groups.c.dag_id).label("dag_id"),
-            sa.func.coalesce(submissions.c.run_id, groups.c.run_id).label("run_id"),
-            submissions.c.task_id,
-            groups.c.name.label("group"),
-            jobs.c.position.label("position"),
-            jobs.c.name,
-        )
-        .outerjoin(submissions, submissions.c.id == events.c.submission_id)
-        .outerjoin(groups, groups.c.id == events.c.group_id)
-        .outerjoin(jobs, jobs.c.id == events.c.job_id)
-        .where(events.c.sequence > after)
-    )
+    query = SELECT_EVENTS.where(events.c.sequence > after)
     if not selection.is_everything:
         query = query.where(_events_of(tx, selection))
-    for event in tx.execute(query.order_by(events.c.sequence).limit(limit)):
+    return map(event_row, tx.execute(query.order_by(events.c.sequence).limit(limit)))
+
+
+def event_row(event: rows.AnyRow) -> Row:
+    found = event._mapping
+    return {
+        "sequence": event.sequence,
+        "at": format_moment(event.at),
+        **{name: found[name] for name in ("kind", "dag_id", "run_id", "task_id", "group", "map_index", "job_id")},
+        "index": event.position,
+        **{name: found[name] for name in ("name", "attempt", "state", "cause", "message")},
+    }
+
+
+def delivery_rows(tx: Transaction, dag_id: str | None, run_id: str | None) -> Iterator[Row]:
+    query = sa.select(deliveries).where(*equal(deliveries, dag_id=dag_id, run_id=run_id))
+    for delivery in tx.execute(query.order_by(deliveries.c.id)):
         yield {
-            "sequence": event.sequence,
-            "at": _moment(event.at),
-            **{
-                name: getattr(event, name)
-                for name in ("kind", "dag_id", "run_id", "task_id", "group", "job_id")
-            },
-            "index": event.position,
-            **{name: getattr(event, name) for name in ("name", "attempt", "cause", "message")},
+            "id": delivery.key,
+            "dag_id": delivery.dag_id,
+            "run_id": delivery.run_id,
+            "group": delivery.subject,
+            "channel": delivery.channel,
+            "destination": delivery.destination,
+            "state": "delivered" if delivery.delivered_at else "pending" if delivery.due_at else "given_up",
+            "attempts": delivery.attempts,
+            "created_at": format_moment(delivery.created_at),
+            "error": delivery.error,
         }
 
 
@@ -148,9 +170,7 @@ def _events_of(tx: Transaction, selection: Selection) -> sa.ColumnElement[bool]:
 
 def _job_group_row(tx: Transaction, group: Group) -> Row:
     below = rows.submissions_below(tx, group.id)
-    counts = Counts()
-    for submission in below:
-        counts = counts.plus(submission.counts)
+    counts = Counts.sum(submission.counts for submission in below)
     if group.verdict:
         state, reason = group.verdict.ending.state, group.verdict.reason
     else:
@@ -158,7 +178,7 @@ def _job_group_row(tx: Transaction, group: Group) -> Row:
         state = group.state_so_far(below, is_cancelled=reason is not None)
     complete = group.verdict is not None and not counts.unfinished
     return _group_row(
-        TaskKey(*group.definition.key), state, complete, counts, _total(s.cost for s in below), reason
+        TaskKey(*group.definition.key), state, complete, counts, total_cost(s.cost for s in below), reason
     )
 
 
@@ -177,7 +197,7 @@ def _subgroup_rows(tx: Transaction, submission: Submission, root: str | None) ->
     for name, tally in sorted(counts.items()):
         if root is None or f"{name}.".startswith(f"{root}."):
             key = submission.task._replace(task_id=f"{submission.task.task_id}.{name}".removeprefix("."))
-            yield _group_row(key, tally.state, not tally.unfinished, tally, _total(costs[name]), None)
+            yield _group_row(key, tally.state, not tally.unfinished, tally, total_cost(costs[name]), None)
 
 
 def _group_row(
@@ -196,16 +216,5 @@ def _group_row(
     }
 
 
-def _total(costs: Iterable[float | None]) -> float | None:
-    known = [cost for cost in costs if cost is not None]
-    return sum(known) if known else None
-
-
 def _amounts(amounts: Any) -> dict[str, str]:
     return {name: format_amount(name, amount) for name, amount in amounts.items()}
-
-
-def _moment(seconds: float | None) -> str | None:
-    return (
-        None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-    )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from airflow_jobgrid.core.groups import Group
 from airflow_jobgrid.core.states import GroupState
 from airflow_jobgrid.core.submissions import Standing, Stop, Submission
-from airflow_jobgrid.ledger import rows, settling
+from airflow_jobgrid.ledger import announcing, rows, settling
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import groups, submissions
 
@@ -19,15 +19,14 @@ def open_groups(tx: Transaction) -> list[Group]:
 
 
 def watched_submissions(tx: Transaction) -> list[Submission]:
-    """Return the current submissions that are unfinished, or that count toward an open group."""
-    is_unfinished = submissions.c.state == GroupState.RUNNING
+    """Return the submissions that are unfinished, that count toward an open group, or whose task goes on."""
     is_current = submissions.c.standing == Standing.CURRENT
-    return [
-        *rows.find_submissions(tx, is_current, is_unfinished),
-        *rows.find_submissions(
-            tx, is_current, ~is_unfinished, submissions.c.group_id.in_(rows.subtree(_IS_OPEN))
-        ),
+    conditions = [
+        is_current & (submissions.c.state == GroupState.RUNNING),
+        is_current & submissions.c.group_id.in_(rows.subtree(_IS_OPEN)),
+        submissions.c.announced.is_(False) & submissions.c.standing.in_([Standing.CURRENT, Standing.RETIRED]),
     ]
+    return list({s.id: s for condition in conditions for s in rows.find_submissions(tx, condition)}.values())
 
 
 def time_out(tx: Transaction, submission_id: int) -> None:
@@ -40,13 +39,17 @@ def abandon(tx: Transaction, submission_id: int, reason: str) -> None:
 
 
 def retire(tx: Transaction, submission_id: int, reason: str) -> None:
-    if rows.get_submission(tx, submission_id).standing is Standing.CURRENT:
-        rows.update_submission(tx, submission_id, standing=Standing.RETIRED)
+    submission = rows.get_submission(tx, submission_id)
+    if submission.standing is Standing.CURRENT:
+        task_end = submission.task_end if submission.is_complete else None
+        rows.update_submission(tx, submission_id, standing=Standing.RETIRED, task_end=task_end)
         abandon(tx, submission_id, reason)
 
 
-def learn(tx: Transaction, submission_id: int, facts: Mapping[str, bool]) -> None:
-    """Record `confirmed`, `task_succeeded` or `last_try`."""
+def learn(tx: Transaction, submission_id: int, facts: Mapping[str, object]) -> None:
+    """Record `confirmed`, `task_end` or `last_try`."""
     rows.update_submission(tx, submission_id, **facts)
+    submission = rows.get_submission(tx, submission_id)
     if facts.get("last_try"):
-        settling.enforce_group_limits(tx, rows.get_submission(tx, submission_id))
+        settling.enforce_group_limits(tx, submission)
+    announcing.finish_task(tx, submission)

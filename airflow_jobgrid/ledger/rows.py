@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.groups import Ending, Group, GroupDefinition, GroupKey, Stint, Verdict
 from airflow_jobgrid.core.lifecycle import JobRecord
@@ -101,7 +102,9 @@ def _as_submission(row: AnyRow) -> Submission:
         cancel_reason=row.cancel_reason,
         last_try=row.last_try,
         confirmed=row.confirmed,
-        task_succeeded=row.task_succeeded,
+        task_end=row.task_end,
+        audience=Audience(row.webhook, row.markers),
+        announced=row.announced,
         cost=row.cost,
         revision=row.revision,
         submitted_at=row.submitted_at,
@@ -114,10 +117,12 @@ def _as_group(row: AnyRow) -> Group:
     return Group(
         id=row.id,
         parent_id=row.parent_id,
-        definition=GroupDefinition(key, row.cancel_after_n_failures, row.done_task, row.member_tasks),
+        definition=GroupDefinition(key, row.cancel_after_n_failures, row.done_task, row.member_tasks, row.job_tasks, Audience(row.webhook, row.markers)),
         stint=Stint(*row.stint),
         member_tries=row.member_tries,
         cancel_reason=row.cancel_reason,
         cancelled_in=row.cancelled_in and Stint(*row.cancelled_in),
         verdict=row.ending and Verdict(Ending(row.ending), row.reason, row.failed_at),
+        opened_at=row.opened_at,
+        announced=row.announced,
     )

@@ -26,15 +26,15 @@ class Match(NamedTuple):
 
 
 def matches(tx: Transaction, wanted: Selection) -> list[Match]:
-    conditions = _equal(submissions, dag_id=wanted.dag_id, run_id=wanted.run_id, task_id=wanted.task_id)
-    conditions += _equal(submissions, map_index=wanted.map_index, id=wanted.submission)
+    conditions = equal(submissions, dag_id=wanted.dag_id, run_id=wanted.run_id, task_id=wanted.task_id)
+    conditions += equal(submissions, map_index=wanted.map_index, id=wanted.submission)
     if wanted.job_id is not None:
         conditions.append(
             submissions.c.id.in_(sa.select(jobs.c.submission_id).where(jobs.c.id == wanted.job_id))
         )
     elif not wanted.history and wanted.submission is None:
         conditions.append(submissions.c.standing != Standing.SUPERSEDED)
-    narrowed_by = _equal(jobs, id=wanted.job_id, position=wanted.index, name=wanted.name)
+    narrowed_by = equal(jobs, id=wanted.job_id, position=wanted.index, name=wanted.name)
     candidates = rows.find_submissions(tx, *conditions)
     if wanted.group is None:
         return [Match(submission, narrowed_by) for submission in candidates]
@@ -51,10 +51,10 @@ def matches(tx: Transaction, wanted: Selection) -> list[Match]:
 
 
 def group_conditions(wanted: Selection) -> list[rows.Condition]:
-    return _equal(
+    return equal(
         groups, dag_id=wanted.dag_id, run_id=wanted.run_id, name=wanted.group, map_index=wanted.map_index
     )
 
 
-def _equal(table: sa.Table, **wanted: object) -> list[rows.Condition]:
+def equal(table: sa.Table, **wanted: object) -> list[rows.Condition]:
     return [table.c[name] == value for name, value in wanted.items() if value is not None]

@@ -8,7 +8,7 @@ from airflow_jobgrid.core.events import Cancelled, EventKind
 from airflow_jobgrid.core.groups import Group
 from airflow_jobgrid.core.states import FINISHED, GroupState, JobState
 from airflow_jobgrid.core.submissions import Standing, Stop, Submission, TaskKey
-from airflow_jobgrid.ledger import failures, queue, rows, targets
+from airflow_jobgrid.ledger import announcing, failures, queue, rows, targets
 from airflow_jobgrid.ledger.batch import JobBatch, Tally
 from airflow_jobgrid.ledger.database import PAGE, Transaction
 from airflow_jobgrid.ledger.schema import jobs, submissions
@@ -106,7 +106,11 @@ def _complete_if_done(tx: Transaction, submission_id: int) -> Submission:
         is_latest = submissions.c.standing != Standing.SUPERSEDED
         for successor in rows.find_submissions(tx, *rows.same_task(task, slot), is_latest):
             queue.release_successor(tx, successor)
-    return rows.get_submission(tx, submission_id)
+    submission = rows.get_submission(tx, submission_id)
+    announcing.finish_task(tx, submission)
+    for group in rows.lineage(tx, submission.group_id):
+        announcing.finish_group(tx, group)
+    return submission
 
 
 def _limit_reason(tx: Transaction, who: str, failed: int, failing: list[Submission]) -> str:

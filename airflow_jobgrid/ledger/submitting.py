@@ -9,13 +9,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.carryover import EarlierJob, Fate, carry_over
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.groups import GroupDefinition, Stint
 from airflow_jobgrid.core.plan import Plan
 from airflow_jobgrid.core.states import GroupState, JobState
 from airflow_jobgrid.core.submissions import Policy, Standing, Stop, Submission, Succession, TaskKey, Try
-from airflow_jobgrid.ledger import groups, queue, rows, settling, targets
+from airflow_jobgrid.ledger import announcing, groups, queue, rows, settling, targets
 from airflow_jobgrid.ledger.batch import Tally
 from airflow_jobgrid.ledger.database import Transaction, pages
 from airflow_jobgrid.ledger.schema import dependencies, descriptions, jobs, submissions
@@ -39,6 +40,7 @@ class Request:
     owner: Try
     slot: str = ""
     policy: Policy = field(default_factory=Policy)
+    audience: Audience = field(default_factory=Audience)
     resume: bool = False
     groups: Sequence[GroupDefinition] = ()  # outermost first
     stint: Stint = field(default_factory=lambda: Stint(0, 0))
@@ -67,6 +69,7 @@ def submit(tx: Transaction, request: Request) -> Submission:
         _supersede(tx, previous, submission_id, carried)
     _insert_jobs(tx, request, submission_id, carried)
 
+    announcing.started(tx, announcing.Work(request.task, request.audience, tx.now))
     targets.touch(tx, request.target, backend=request.backend)
     if refusal:
         rows.update_submission(tx, submission_id, stop=Stop.CANCELLED, cancel_reason=refusal)
@@ -77,7 +80,7 @@ def submit(tx: Transaction, request: Request) -> Submission:
 
 def _carries_over(previous: Submission, request: Request) -> bool:
     succession = previous.succession(request.owner)
-    resumes = succession is Succession.CLEAR and request.resume and not previous.task_succeeded
+    resumes = succession is Succession.CLEAR and request.resume and previous.task_end != "success"
     same_place = _placement(previous.backend) == _placement(request.backend)
     return (succession is Succession.RETRY or resumes) and same_place and previous.shape is request.plan.shape
 
@@ -91,6 +94,7 @@ def _insert_submission(tx: Transaction, request: Request, group_id: int | None) 
         **request.task._asdict(),
         **request.owner._asdict(),
         **request.policy._asdict(),
+        **request.audience._asdict(),
         slot=request.slot,
         shape=request.plan.shape,
         target=request.target,
@@ -101,7 +105,7 @@ def _insert_submission(tx: Transaction, request: Request, group_id: int | None) 
         # Nothing retries the jobs of a task that has succeeded without waiting for them.
         last_try=request.owner.try_number > request.owner.max_tries or not request.policy.wait,
         confirmed=True,
-        task_succeeded=False,
+        announced=bool(request.slot),  # What is submitted through the hook is not a job task.
         cost=0.0 if request.backend.get("rates") else None,
         submitted_at=tx.now,
     )

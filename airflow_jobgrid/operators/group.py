@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import attrs
 from airflow.sdk import BaseOperator, TaskGroup, TriggerRule
 
 from airflow_jobgrid.backends.base import BackendConfig
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.announcements import Webhook
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.groups import GroupDefinition, GroupKey
 from airflow_jobgrid.core.submissions import Policy, TaskKey
 from airflow_jobgrid.exceptions import OnCancel, check_on_cancel
+from airflow_jobgrid.operators.audience import check_audience
 from airflow_jobgrid.operators.done import JobGroupDoneOperator
-from airflow_jobgrid.operators.jobs import check_backend
+from airflow_jobgrid.operators.jobs import SubmittingOperator, check_backend
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
 
 # What `default_args` must not decide for the tasks that we add: any of it could keep them from running.
 _UNCONDITIONAL: dict[str, Any] = {
@@ -32,17 +38,24 @@ class JobGroup(TaskGroup):
     :param backend: The default for the job tasks inside.
     :param cancel_after_n_failures: Cancel the group once this many jobs in or below it have failed.
     :param on_cancel: Whether `done` and the job tasks inside `"fail"` or `"skip"` when cancelled.
+    :param webhook: Where to POST the group's outcome.
+    :param markers: The URL under which to publish the group's status as markers. It takes Jinja.
     """
 
     backend: BackendConfig | str | None = attrs.field(default=None, kw_only=True)
     cancel_after_n_failures: int | None = attrs.field(default=None, kw_only=True)
     on_cancel: OnCancel | None = attrs.field(default=None, kw_only=True)
+    webhook: Webhook | None = attrs.field(default=None, kw_only=True)
+    markers: str | None = attrs.field(default=None, kw_only=True)
 
     _done_task_id: str | None = attrs.field(default=None, init=False)
     _is_open: bool = attrs.field(default=False, init=False)
 
     def __attrs_post_init__(self) -> None:
         check_backend(self.backend)
+        if not isinstance(self.markers, str) and fields.is_pending(self.markers):
+            raise InvalidJobError("A group's markers= takes text, with Jinja if need be, and no XComArg.")
+        check_audience(self.webhook, self.markers)
         check_on_cancel(self.on_cancel or "fail")
         Policy.checked(self.cancel_after_n_failures)
         super().__attrs_post_init__()  # type: ignore[no-untyped-call]
@@ -76,7 +89,7 @@ class JobGroup(TaskGroup):
         else:
             yield from super().get_leaves()
 
-    def definition_for(self, task: TaskKey) -> GroupDefinition:
+    def definition_for(self, task: TaskKey, context: Context) -> GroupDefinition:
         """Describe the instance of this group that a task inside it belongs to.
 
         :meta private:
@@ -91,7 +104,12 @@ class JobGroup(TaskGroup):
                 f"{task_id} was added to {self.group_id} after its `with` block. Move it inside."
             )
         return GroupDefinition(
-            key, Policy.checked(self.cancel_after_n_failures).cancel_after_n_failures, done.task_id, members
+            key,
+            Policy.checked(self.cancel_after_n_failures).cancel_after_n_failures,
+            done.task_id,
+            members,
+            [member.task_id for member in self if issubclass(member.operator_class, SubmittingOperator)],
+            check_audience(self.webhook, context["task"].render_template(self.markers, context)),
         )
 
     def _end_in_done(self) -> None:

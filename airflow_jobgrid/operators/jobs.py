@@ -9,9 +9,11 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
 from airflow_jobgrid.backends.base import BackendConfig
 from airflow_jobgrid.core import fields, plan
+from airflow_jobgrid.core.announcements import Webhook
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.spec import JobSpec
 from airflow_jobgrid.core.submissions import Policy
+from airflow_jobgrid.operators.audience import check_audience
 from airflow_jobgrid.operators.waiting import WaitingOperator
 from airflow_jobgrid.templating import Items, Job, refuse_masked, rendered_job
 
@@ -38,6 +40,8 @@ class SubmittingOperator(WaitingOperator):
     :param resume: Make clearing a task that did not succeed act like a retry, which keeps its successes.
     :param on_cancel: Whether a cancelled task should `"fail"`, without retries, or `"skip"`.
     :param wait: With False, succeed as soon as the jobs are submitted, and let them go on.
+    :param webhook: Where to POST the task's outcome.
+    :param markers: The URL under which to publish the task's status as markers. Templated.
     :param deferrable: With False, hold a worker for the whole wait.
     """
 
@@ -49,16 +53,21 @@ class SubmittingOperator(WaitingOperator):
         allowed_failures: int = 0,
         resume: bool = False,
         wait: bool = True,
+        webhook: Webhook | None = None,
+        markers: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_backend(backend)
+        check_audience(webhook, markers)
         Policy.checked(cancel_after_n_failures, allowed_failures)
         self.backend = backend
         self.cancel_after_n_failures = cancel_after_n_failures
         self.allowed_failures = allowed_failures
         self.resume = resume
         self.wait = wait
+        self.webhook = webhook
+        self.markers = markers
 
     def make_plan(self, check: plan.Check) -> plan.Plan:
         raise NotImplementedError
@@ -71,7 +80,8 @@ class SubmittingOperator(WaitingOperator):
         policy = Policy.checked(self.cancel_after_n_failures, self.allowed_failures)
         policy = policy._replace(wait=self.wait, deadline=task.deadline if self.wait else None)
         try:
-            submission = submitting.submit(self.make_plan, self.backend, policy, task, resume=self.resume)
+            audience = check_audience(self.webhook, self.markers)
+            submission = submitting.submit(self.make_plan, self.backend, policy, task, resume=self.resume, audience=audience)
         except InvalidJobError as error:
             raise AirflowFailException(str(error)) from None  # A retry would meet the same mistake.
         self.log.info("%s", submitting.announcement(submission))
@@ -97,7 +107,7 @@ class SubmittingOperator(WaitingOperator):
 class JobOperator(SubmittingOperator):
     """Run one job, show its output live, and return its result."""
 
-    template_fields: Sequence[str] = ("job", "backend")
+    template_fields: Sequence[str] = ("job", "backend", "markers")
     template_fields_renderers = {"job": "json"}  # noqa: RUF012
 
     def __init__(self, *, job: Job | Mapping[str, Any] | XComArg, **kwargs: Any) -> None:
@@ -118,7 +128,7 @@ class JobArrayOperator(SubmittingOperator):
     :param items: A list, a count, or an XComArg for either.
     """
 
-    template_fields: Sequence[str] = ("job", "items", "backend")
+    template_fields: Sequence[str] = ("job", "items", "backend", "markers")
     template_fields_renderers = {"job": "json", "items": "json"}  # noqa: RUF012
 
     def __init__(
@@ -141,7 +151,7 @@ class JobArrayOperator(SubmittingOperator):
 class JobGraphOperator(SubmittingOperator):
     """Run named jobs, each once those in its `after` have succeeded, and return the results by name."""
 
-    template_fields: Sequence[str] = ("jobs", "backend")
+    template_fields: Sequence[str] = ("jobs", "backend", "markers")
     template_fields_renderers = {"jobs": "json"}  # noqa: RUF012
 
     def __init__(self, *, jobs: Sequence[Job | Mapping[str, Any]] | XComArg, **kwargs: Any) -> None:

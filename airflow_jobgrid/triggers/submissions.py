@@ -12,12 +12,10 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_jobgrid import settings
 from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
-from airflow_jobgrid.triggers import base
+from airflow_jobgrid.triggers import base, ledgers
 
-if TYPE_CHECKING:
-    from airflow_jobgrid.ledger.database import Ledger
-
-_REOPEN_SECONDS = 5
+# The triggerer drops the lines that it has not yet written when a trigger fires, so they must not pile up.
+_SECONDS_PER_LINE = 0.002
 
 
 class SubmissionTrigger(BaseTrigger):
@@ -41,34 +39,21 @@ class SubmissionTrigger(BaseTrigger):
         earliest = loop.time() + base.EARLIEST_EVENT_SECONDS
         event: dict[str, Any] = {"ledger_id": self.ledger_id, "submission_id": self.submission_id}
         try:
-            await self._follow(await self._open_ledger())
+            await self._follow()
         except JobGridError as error:
             event["error"] = str(error)
         await asyncio.sleep(earliest - loop.time())
         yield TriggerEvent(event)
 
-    async def _open_ledger(self) -> Ledger:
-        said = None
-        while True:
-            try:
-                ledger = await asyncio.to_thread(_load_and_open_ledger)
-            except LedgerUnreachableError as error:
-                if str(error) != said:
-                    self.log.warning("%s", said := str(error))
-                await asyncio.sleep(_REOPEN_SECONDS)
-            else:
-                ledger.require_identity(self.ledger_id, "the triggerer")
-                return ledger
+    async def _follow(self) -> None:
+        ledger = await ledgers.open_ledger(self.ledger_id, self.log)
+        from airflow_jobgrid.execution import following, polling, waiting
 
-    async def _follow(self, ledger: Ledger) -> None:
-        from airflow_jobgrid.execution.following import Follower
-        from airflow_jobgrid.execution.waiting import SharedPoll
-
-        async with aclosing(SharedPoll.of(ledger).follow(Follower(self.submission_id, self.place))) as lines:
-            async for line in lines:
-                self.log.info("%s", line)
-
-
-def _load_and_open_ledger() -> Ledger:
-    import_module("airflow_jobgrid.execution.waiting")  # The first import would stall the event loop.
-    return settings.open_ledger()
+        follower = following.Follower(self.submission_id, self.place)
+        async with aclosing(polling.share(ledger, waiting.poll, follower)) as updates:
+            async for lines, is_complete in updates:
+                for line in lines:
+                    self.log.info("%s", line)
+                    await asyncio.sleep(_SECONDS_PER_LINE)
+                if is_complete:
+                    return

@@ -52,7 +52,7 @@ def test_a_later_try_reruns_only_what_it_must(grid, plan, later, rerun, kept):
 
 
 def test_resuming_a_task_that_succeeded_runs_everything_again(grid):
-    grid.write(ownership.learn, first_try(grid), {"task_succeeded": True})
+    grid.write(ownership.learn, first_try(grid), {"task_end": "success"})
     grid.submit(array(ITEMS), resume=True, **CLEAR)
     assert relaunched(grid) == [0, 1, 2]
 

@@ -8,6 +8,7 @@ from airflow_jobgrid.controller.surroundings import RunSnapshot
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
 from airflow_jobgrid.core.states import Cause, Phase
+from airflow_jobgrid.hosting.marker_stores import open_store
 
 
 class Clock:
@@ -121,6 +122,9 @@ class FakeAirflow:
 
     def connection(self, conn_id):
         return self.connections.get(conn_id)
+
+    def marker_store(self, url):
+        return open_store(url, self.connection)
 
     @contextmanager
     def create_file(self, url):

@@ -12,6 +12,7 @@ from airflow_jobgrid.backends.registry import dump_config
 from airflow_jobgrid.controller.driver import Driver
 from airflow_jobgrid.controller.surroundings import ControllerSettings
 from airflow_jobgrid.controller.sweep import sweep
+from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.groups import GroupDefinition, GroupKey
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Counts, Policy, TaskKey, Try
@@ -31,8 +32,9 @@ def grid(ledger_url, tmp_path):
         grid.check_counts()
 
 
-def group(name, *members, limit=None, map_index=-1):
-    return GroupDefinition(GroupKey("dag", "run", name, map_index), limit, f"{name}.done", members)
+def group(name, *members, limit=None, map_index=-1, **audience):
+    key = GroupKey("dag", "run", name, map_index)
+    return GroupDefinition(key, limit, f"{name}.done", members, members, Audience(**audience))
 
 
 class Grid:

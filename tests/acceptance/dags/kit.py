@@ -34,5 +34,5 @@ def run(task_id, body=OK, **arguments):
     return JobOperator(task_id=task_id, job=job(body), **arguments)
 
 
-def scenario(dag_id, **arguments):
-    return DAG(dag_id, schedule=None, **arguments)
+def scenario(dag_id, schedule=None, **arguments):
+    return DAG(dag_id, schedule=schedule, **arguments)

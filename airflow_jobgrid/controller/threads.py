@@ -1,0 +1,26 @@
+"""The controller's threads, which never keep it from ending and never end it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+
+from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.core.output import printable
+
+log = logging.getLogger(__name__)
+
+
+def start(name: str, work: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, name=f"jobgrid {name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def report(what: str, error: Exception) -> str:
+    """Log an error, and return it in a form that is fit for the ledger."""
+    is_expected = isinstance(error, JobGridError)
+    message = printable(str(error) if is_expected else f"{type(error).__name__}: {error}", 500)
+    log.warning("%s: %s", what, message, exc_info=not is_expected)
+    return message

@@ -1,0 +1,78 @@
+"""The event log, as sensors and watchers read it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cache
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.events import EventKind
+from airflow_jobgrid.core.notices import Notice, Topic
+from airflow_jobgrid.core.submissions import Standing
+from airflow_jobgrid.ledger import listings, rows
+from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.schema import events, groups, jobs, submissions
+
+_SELECT = listings.SELECT_EVENTS.add_columns(
+    submissions.c.group_id.label("task_group_id"), jobs.c.subgroup, jobs.c.description
+)
+# What a clear or a retry has replaced no longer says anything about the run.
+_STILL_COUNTS = (submissions.c.standing == Standing.CURRENT) | (events.c.at >= groups.c.opened_at)
+
+
+def latest_sequence(tx: Transaction) -> int:
+    return tx.execute(sa.select(sa.func.max(events.c.sequence))).scalar() or 0
+
+
+def read(
+    tx: Transaction, kinds: Collection[EventKind], after: int, most: int, *conditions: rows.Condition
+) -> list[Notice]:
+    """Return events in order, from the one after the sequence number `after`."""
+    query = _SELECT.where(events.c.sequence > after, events.c.kind.in_(kinds), *conditions)
+    found = tx.execute(query.order_by(events.c.sequence).limit(most)).all()
+    group_names = _group_names(tx, {(row.dag_id, row.run_id) for row in found if row.task_group_id})
+
+    @cache
+    def around(group_id: int | None, task_id: str | None, subgroup: str | None) -> frozenset[str]:
+        parts = subgroup.split(".") if subgroup else []
+        names = {".".join([task_id or "", *parts[:depth]]) for depth in range(1, len(parts) + 1)}
+        while group_id is not None:
+            name, group_id = group_names[group_id]
+            names.add(name)
+        return frozenset(names)
+
+    @cache
+    def labels(description: str | None) -> frozenset[tuple[str, str]]:
+        return frozenset(tx.spec(description).labels.items() if description else ())
+
+    def topic(row: rows.AnyRow) -> Topic:
+        place = row.dag_id, row.run_id, row.group or row.task_id
+        inside = around(row.task_group_id, row.task_id, row.subgroup)
+        return Topic(EventKind(row.kind), *place, inside, labels(row.description), row.state, row.cause)
+
+    return [Notice(row.sequence, row.at, topic(row), listings.event_row(row)) for row in found]
+
+
+def current_in(dag_id: str | None, run_id: str | None, since: float | None) -> list[rows.Condition]:
+    """Return conditions for `read` that leave the events which still count in a DAG or a run."""
+    conditions: list[rows.Condition] = [_STILL_COUNTS]
+    if since is not None:
+        conditions.append(events.c.at >= since)
+    if dag_id is not None:
+        tasks, task_groups = (
+            sa.select(table.c.id)
+            .where(table.c.dag_id == dag_id, sa.true() if run_id is None else table.c.run_id == run_id)
+            .correlate(None)
+            for table in (submissions, groups)
+        )
+        conditions.append(events.c.submission_id.in_(tasks) | events.c.group_id.in_(task_groups))
+    return conditions
+
+
+def _group_names(tx: Transaction, runs: Collection[tuple[str, str]]) -> dict[int, tuple[str, int | None]]:
+    if not runs:
+        return {}
+    query = sa.select(groups.c.id, groups.c.name, groups.c.parent_id)
+    in_runs = sa.tuple_(groups.c.dag_id, groups.c.run_id).in_(runs)
+    return {row.id: (row.name, row.parent_id) for row in tx.execute(query.where(in_runs))}

@@ -1,0 +1,71 @@
+"""Webhooks and marker writes. Each is recorded with what caused it, and stays until it is delivered."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.announcements import Channel, Delivery, retry_delay
+from airflow_jobgrid.core.submissions import TaskKey
+from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.schema import deliveries
+
+# If the controller that claimed a delivery dies, another tries it after this long.
+CLAIM_SECONDS = 30
+
+_IS_DUE = deliveries.c.due_at <= sa.bindparam("now")
+_DUE_DESTINATIONS = (
+    sa.select(deliveries.c.channel, deliveries.c.destination)
+    .where(_IS_DUE)
+    .group_by(deliveries.c.channel, deliveries.c.destination)
+    .order_by(sa.func.min(deliveries.c.due_at))
+)
+
+
+def add(tx: Transaction, channel: Channel, destination: str, about: TaskKey, content: Mapping[str, Any]) -> None:
+    tx.execute(
+        deliveries.insert().values(
+            key=f"msg_{uuid.uuid4().hex}",
+            channel=channel,
+            destination=destination,
+            dag_id=about.dag_id,
+            run_id=about.run_id,
+            subject=about.label,
+            content=content,
+            created_at=tx.now,
+            due_at=tx.now,
+        )
+    )
+
+
+def due_destinations(tx: Transaction) -> list[tuple[Channel, str]]:
+    """Return the destinations for which something is due, the one that has waited longest first."""
+    return [(Channel(channel), place) for channel, place in tx.execute(_DUE_DESTINATIONS, {"now": tx.now})]
+
+
+def claim_next(tx: Transaction, channel: Channel, destination: str) -> Delivery | None:
+    query = sa.select(*(deliveries.c[name] for name in Delivery._fields)).where(
+        _IS_DUE, deliveries.c.channel == channel, deliveries.c.destination == destination
+    )
+    if (row := tx.execute(query.order_by(deliveries.c.id).limit(1), {"now": tx.now}).first()) is None:
+        return None
+    delivery = Delivery(*row)._replace(channel=channel, attempts=row.attempts + 1)
+    _update(tx, delivery, attempts=delivery.attempts, due_at=tx.now + CLAIM_SECONDS)
+    return delivery
+
+
+def record_success(tx: Transaction, delivery: Delivery) -> None:
+    _update(tx, delivery, due_at=None, delivered_at=tx.now, error=None)
+
+
+def record_failure(tx: Transaction, delivery: Delivery, error: str) -> None:
+    delay = retry_delay(delivery, tx.now)
+    _update(tx, delivery, due_at=delay and tx.now + delay, error=error)
+
+
+def _update(tx: Transaction, delivery: Delivery, **values: Any) -> None:
+    is_pending = (deliveries.c.id == delivery.id, deliveries.c.delivered_at.is_(None))
+    tx.execute(deliveries.update().where(*is_pending).values(values))

@@ -1,0 +1,63 @@
+"""Opening the ledger from a trigger."""
+
+from __future__ import annotations
+
+import asyncio
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.core.errors import LedgerUnreachableError
+
+if TYPE_CHECKING:
+    from airflow.sdk.types import Logger
+
+    from airflow_jobgrid.ledger.database import Ledger
+
+_REOPEN_SECONDS = 5
+# Their first import would stall the event loop.
+_USED_BY_TRIGGERS = ("waiting", "listening", "outcomes", "polling")
+
+
+def of_this_task() -> Ledger:
+    from airflow.sdk import get_current_context
+
+    from airflow_jobgrid.execution.task import RunningTask
+
+    return RunningTask(get_current_context()).ledger
+
+
+async def open_ledger(expected_id: str | None, log: Logger) -> Ledger:
+    """Wait for the ledger to be reachable, and refuse another than the one that the worker saw."""
+    said = None
+    while True:
+        try:
+            ledger = await asyncio.to_thread(_load_and_open)
+        except LedgerUnreachableError as error:
+            if str(error) != said:
+                log.warning("%s", said := str(error))
+            await asyncio.sleep(_REOPEN_SECONDS)
+        else:
+            ledger.require_identity(expected_id or ledger.id, "the triggerer")
+            return ledger
+
+
+def _load_and_open() -> Ledger:
+    for name in _USED_BY_TRIGGERS:
+        import_module(f"airflow_jobgrid.execution.{name}")
+    return settings.open_ledger()
+
+
+async def latest_sequence(ledger: Ledger) -> int:
+    from airflow_jobgrid.ledger import feed
+    from airflow_jobgrid.ledger.database import OUTAGES
+
+    def read() -> int:
+        with ledger.read() as tx:
+            return feed.latest_sequence(tx)
+
+    while True:
+        try:
+            return await asyncio.to_thread(read)
+        except OUTAGES:
+            await asyncio.sleep(_REOPEN_SECONDS)

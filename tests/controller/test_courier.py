@@ -1,0 +1,117 @@
+"""Deliveries to a real HTTP server and a real folder."""
+
+from contextlib import closing
+
+import pytest
+
+from airflow_jobgrid.controller import webhooks
+from airflow_jobgrid.controller.courier import Courier
+from airflow_jobgrid.core.announcements import GIVE_UP_SECONDS, Channel
+from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.core.submissions import TaskKey
+from airflow_jobgrid.ledger import listings, outbox
+from scripts.local_airflow import wait_until
+from tests.support.receiver import SECRET, Receiver
+
+
+@pytest.fixture
+def receiver(grid):
+    with closing(Receiver()) as receiver:
+        grid.airflow.connections["hook"] = {"host": receiver.url, "password": SECRET}
+        yield receiver
+
+
+def add(grid, destination="hook", channel=Channel.WEBHOOK, **content):
+    grid.write(outbox.add, channel, destination, TaskKey("dag", "run", "t"), content)
+
+
+def deliver(grid, after=0):
+    grid.clock.now += after
+    courier = Courier(grid.ledger, grid.airflow)
+    courier.start_due()
+    courier.wait(60)
+    return grid.read(listings.delivery_rows, None, None)
+
+
+def test_a_webhook_is_retried_with_backoff_under_one_id_until_it_is_accepted(grid, receiver):
+    add(grid, message="größer <b>")
+    assert "cannot be reached" in deliver(grid)[0]["error"]
+    receiver.start().statuses = [500, 302]
+    assert deliver(grid, after=1)[0]["attempts"] == 1
+    assert "answered 500" in deliver(grid, after=1)[0]["error"]
+    assert deliver(grid, after=2)[0]["attempts"] == 2
+    assert "Redirects are not followed" in deliver(grid, after=1)[0]["error"]
+    (row,) = deliver(grid, after=5)
+    assert (row["state"], row["attempts"], row["error"]) == ("delivered", 4, None)
+    deliver(grid, after=1000)
+    assert [path for path, _, _ in receiver.requests] == ["/hooks/t0ken"] * 3
+    assert receiver.verified() == {row["id"]: {"message": "größer <b>"}}
+
+
+def test_what_a_dead_controller_had_claimed_is_delivered_by_the_next(grid, receiver):
+    receiver.start()
+    add(grid)
+    claimed = grid.write(outbox.claim_next, Channel.WEBHOOK, "hook")
+    assert deliver(grid)[0]["state"] == "pending"
+    deliver(grid, after=outbox.CLAIM_SECONDS)
+    grid.write(outbox.record_failure, claimed, "it had only stalled")
+    assert (list(receiver.verified()), deliver(grid)[0]["state"]) == ([claimed.key], "delivered")
+
+
+def test_a_receiver_that_hangs_holds_up_no_other_destination(grid, receiver, tmp_path):
+    receiver.start().may_answer.clear()
+    add(grid)
+    add(grid, str(tmp_path / "status"), Channel.MARKERS, status="succeeded", spec={"id": "a", "started_at": 1})
+    courier = Courier(grid.ledger, grid.airflow)
+    courier.start_due()
+    wait_until((tmp_path / "status" / "succeeded").exists, "the marker", pause=0.02)
+    receiver.may_answer.set()
+    courier.wait(60)
+    assert [row["state"] for row in deliver(grid)] == ["delivered"] * 2
+
+
+def test_a_missing_connection_is_named_and_in_the_end_given_up(grid):
+    add(grid, "nowhere")
+    assert deliver(grid)[0]["error"] == "There is no connection 'nowhere'. Create one of type http."
+    assert deliver(grid, after=GIVE_UP_SECONDS)[0]["state"] == "given_up"
+
+
+@pytest.mark.parametrize(
+    ("password", "for_the_library"),
+    [(SECRET + "\n", SECRET), (SECRET[6:], SECRET), ("not base64!", b"not base64!")],
+)
+def test_secrets_verify_in_the_forms_that_people_paste(grid, receiver, password, for_the_library):
+    receiver.start()
+    grid.airflow.connections["hook"]["password"] = password
+    add(grid, n=1)
+    deliver(grid)
+    assert list(receiver.verified(for_the_library).values()) == [{"n": 1}]
+
+
+def test_no_error_shows_the_path_or_the_secret(grid, receiver, caplog):
+    grid.airflow.connections["broken"] = {"host": f"{receiver.url}?a b", "password": SECRET}
+    add(grid)
+    add(grid, "broken")
+    errors = [row["error"] for row in deliver(grid)]
+    assert all(errors)
+    assert not any(secret in f"{errors}{caplog.text}" for secret in ("t0ken", SECRET))
+
+
+@pytest.mark.parametrize(
+    ("connection", "url"),
+    [
+        ({"host": "https://example.org/a?b=c"}, "https://example.org/a?b=c"),
+        ({"host": "https://example.org/a", "port": "8443"}, "https://example.org:8443/a"),
+        ({"host": "example.org/a", "schema": "https"}, "https://example.org/a"),
+        ({"host": "example.org", "port": "81", "schema": "a/b c", "conn_type": "http"}, "http://example.org:81/a/b%20c"),
+        ({"host": "example.org", "schema": "a", "conn_type": "https"}, "https://example.org/a"),
+    ],
+)
+def test_the_address_is_read_from_each_usual_form_of_connection(connection, url):
+    assert webhooks.address(connection) == url
+
+
+@pytest.mark.parametrize("host", ["", "file:///tmp/x", "http://ann:pw@example.org", "http://example.org:port"])
+def test_what_is_no_web_address_is_refused(host):
+    with pytest.raises(JobGridError, match="not an address like"):
+        webhooks.address({"host": host})
