@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow_jobgrid.backends.kubernetes.checks import PodCheck as PodCheck
     from airflow_jobgrid.backends.kubernetes.config import Kubernetes as Kubernetes
     from airflow_jobgrid.backends.local.config import LocalPool as LocalPool
+    from airflow_jobgrid.core.announcements import Webhook as Webhook
     from airflow_jobgrid.core.capacity import Capacity as Capacity
     from airflow_jobgrid.core.capacity import Rates as Rates
     from airflow_jobgrid.core.errors import InvalidJobError as InvalidJobError
@@ -28,20 +29,26 @@ if TYPE_CHECKING:
     from airflow_jobgrid.operators import JobGraphOperator as JobGraphOperator
     from airflow_jobgrid.operators import JobGroup as JobGroup
     from airflow_jobgrid.operators import JobOperator as JobOperator
+    from airflow_jobgrid.sensors import JobEventSensor as JobEventSensor
+    from airflow_jobgrid.sensors import JobGroupSensor as JobGroupSensor
     from airflow_jobgrid.templating import Job as Job
+    from airflow_jobgrid.triggers import JobEventTrigger as JobEventTrigger
 
 _NAMES_BY_MODULE = {
     "backends.cloud_batch.config": ["CloudBatch"],
     "backends.kubernetes.checks": ["PodCheck"],
     "backends.kubernetes.config": ["Kubernetes"],
     "backends.local.config": ["LocalPool"],
+    "core.announcements": ["Webhook"],
     "core.capacity": ["Capacity", "Rates"],
     "core.errors": ["InvalidJobError", "JobGridError"],
     "core.job": ["Mount", "Retry", "Secret"],
     "exceptions": ["JobCancelledError", "JobFailedError"],
     "hooks": ["JobGridHook"],
     "operators": ["JobArrayOperator", "JobGraphOperator", "JobGroup", "JobOperator"],
+    "sensors": ["JobEventSensor", "JobGroupSensor"],
     "templating": ["Job"],
+    "triggers": ["JobEventTrigger"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -197,7 +197,9 @@ class LocalAirflow:
         )
         run_id = run_id or f"run-{secrets.token_hex(4)}"
         self.api(
-            "POST", f"/dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": logical_date, "conf": conf}
+            "POST",
+            f"/dags/{dag_id}/dagRuns",
+            {"dag_run_id": run_id, "logical_date": logical_date, "conf": conf},
         )
         return DagRun(self, dag_id, run_id)
 

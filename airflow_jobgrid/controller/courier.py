@@ -12,7 +12,6 @@ from airflow_jobgrid.ledger import outbox
 from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.markers.writing import publish
 
-
 # For each channel apart, since one store that is down can be thousands of destinations.
 _MOST_THREADS = 16
 

@@ -19,7 +19,6 @@ from airflow_jobgrid.controller.driver import Driver
 from airflow_jobgrid.controller.surroundings import ControllerSettings, Surroundings
 from airflow_jobgrid.controller.sweep import sweep
 from airflow_jobgrid.core.errors import JobGridError
-from airflow_jobgrid.core.output import printable
 from airflow_jobgrid.ledger import targets
 from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.ledger.targets import Lease, LeaseLostError

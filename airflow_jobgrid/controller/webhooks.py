@@ -34,7 +34,9 @@ def send(delivery: Delivery, connection: Mapping[str, str] | None, now: float) -
         headers["webhook-signature"] = f"v1,{base64.b64encode(digest).decode()}"
     status = _post(address(connection), body, headers)
     if not 200 <= status < 300:
-        advice = " Redirects are not followed; put the final address in the connection." * (status // 100 == 3)
+        advice = " Redirects are not followed; put the final address in the connection." * (
+            status // 100 == 3
+        )
         raise JobGridError(f"The receiver answered {status}.{advice}")
 
 

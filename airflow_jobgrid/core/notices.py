@@ -75,7 +75,9 @@ class EventFilter(Value):
         if (whole.labels or whole.cause) and not all(kind.startswith("job_") for kind in whole.kinds):
             raise InvalidJobError('Only jobs have labels and causes. Add a kind such as kind="job_failed".')
         if whole.state and not whole.kinds <= _ENDS:
-            raise InvalidJobError('Only the end of a group or a task has a state. For jobs, use kind="job_..".')
+            raise InvalidJobError(
+                'Only the end of a group or a task has a state. For jobs, use kind="job_..".'
+            )
         return whole
 
     @property

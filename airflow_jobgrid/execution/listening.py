@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.notices import FINISHED, EventFilter, Notice, Topic
 from airflow_jobgrid.ledger import feed
 from airflow_jobgrid.ledger.database import OUTAGES, Ledger, Transaction
@@ -52,7 +51,9 @@ class FirstListener(Listener):
         self._since, self._fraction_done = since, fraction_done
         self._end = None
         if wanted.run_id and wanted.group:
-            self._end = EventFilter(dag_id=wanted.dag_id, run_id=wanted.run_id, group=wanted.group, kind=[FINISHED])
+            self._end = EventFilter(
+                dag_id=wanted.dag_id, run_id=wanted.run_id, group=wanted.group, kind=[FINISHED]
+            )
             self.kinds |= self._end.kinds
 
     def is_interested_in(self, topic: Topic) -> bool:
@@ -95,9 +96,10 @@ class FirstListener(Listener):
 
 def poll(ledger: Ledger, listeners: Collection[Listener]) -> dict[Listener, Heard]:
     """Read what is new, once for all listeners. An outage ends no wait."""
+    heard: dict[Listener, Heard] = {}
     try:
         with ledger.read() as tx:
-            latest, heard = feed.latest_sequence(tx), {}
+            latest = feed.latest_sequence(tx)
             for cohort in _cohorts([listener for listener in listeners if listener.after < latest]):
                 heard |= _read_on(tx, cohort, latest)
     except OUTAGES as error:

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
 import time
-import weakref
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
-
-import sqlalchemy as sa
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_jobgrid.execution.following import Follower, read_statuses
 from airflow_jobgrid.execution.polling import POLL_SECONDS

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from airflow_jobgrid.core.announcements import Audience, Channel
-from airflow_jobgrid.core.capacity import total_cost
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.groups import Ending, Group, Member, Verdict, verdict_of
 from airflow_jobgrid.core.quantities import format_moment
-from airflow_jobgrid.core.submissions import Counts, Standing, Stop, Submission, TaskKey, totals
+from airflow_jobgrid.core.submissions import Standing, Stop, Submission, TaskKey, totals
 from airflow_jobgrid.ledger import failures, outbox, rows
 from airflow_jobgrid.ledger.database import Transaction
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.groups import (
-    Ending,
     Group,
     GroupDefinition,
     GroupKey,
@@ -17,7 +16,6 @@ from airflow_jobgrid.core.groups import (
     decide,
 )
 from airflow_jobgrid.core.states import GroupState
-from airflow_jobgrid.core.submissions import Submission
 from airflow_jobgrid.ledger import announcing, failures, rows
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import groups, submissions

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -109,7 +108,10 @@ def event_row(event: rows.AnyRow) -> Row:
     return {
         "sequence": event.sequence,
         "at": format_moment(event.at),
-        **{name: found[name] for name in ("kind", "dag_id", "run_id", "task_id", "group", "map_index", "job_id")},
+        **{
+            name: found[name]
+            for name in ("kind", "dag_id", "run_id", "task_id", "group", "map_index", "job_id")
+        },
         "index": event.position,
         **{name: found[name] for name in ("name", "attempt", "state", "cause", "message")},
     }

@@ -25,7 +25,9 @@ _DUE_DESTINATIONS = (
 )
 
 
-def add(tx: Transaction, channel: Channel, destination: str, about: TaskKey, content: Mapping[str, Any]) -> None:
+def add(
+    tx: Transaction, channel: Channel, destination: str, about: TaskKey, content: Mapping[str, Any]
+) -> None:
     tx.execute(
         deliveries.insert().values(
             key=f"msg_{uuid.uuid4().hex}",

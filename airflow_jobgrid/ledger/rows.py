@@ -117,7 +117,14 @@ def _as_group(row: AnyRow) -> Group:
     return Group(
         id=row.id,
         parent_id=row.parent_id,
-        definition=GroupDefinition(key, row.cancel_after_n_failures, row.done_task, row.member_tasks, row.job_tasks, Audience(row.webhook, row.markers)),
+        definition=GroupDefinition(
+            key,
+            row.cancel_after_n_failures,
+            row.done_task,
+            row.member_tasks,
+            row.job_tasks,
+            Audience(row.webhook, row.markers),
+        ),
         stint=Stint(*row.stint),
         member_tries=row.member_tries,
         cancel_reason=row.cancel_reason,

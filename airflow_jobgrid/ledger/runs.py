@@ -21,7 +21,9 @@ class RunRecord(NamedTuple):
         is_current = submissions.c.standing == Standing.CURRENT
         return cls(
             rows.find_groups(tx, groups.c.dag_id == dag_id, groups.c.run_id == run_id),
-            rows.find_submissions(tx, submissions.c.dag_id == dag_id, submissions.c.run_id == run_id, is_current),
+            rows.find_submissions(
+                tx, submissions.c.dag_id == dag_id, submissions.c.run_id == run_id, is_current
+            ),
         )
 
     def named(self, name: str) -> list[Group]:

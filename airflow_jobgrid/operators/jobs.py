@@ -81,7 +81,9 @@ class SubmittingOperator(WaitingOperator):
         policy = policy._replace(wait=self.wait, deadline=task.deadline if self.wait else None)
         try:
             audience = check_audience(self.webhook, self.markers)
-            submission = submitting.submit(self.make_plan, self.backend, policy, task, resume=self.resume, audience=audience)
+            submission = submitting.submit(
+                self.make_plan, self.backend, policy, task, resume=self.resume, audience=audience
+            )
         except InvalidJobError as error:
             raise AirflowFailException(str(error)) from None  # A retry would meet the same mistake.
         self.log.info("%s", submitting.announcement(submission))

@@ -78,7 +78,9 @@ class JobEventSensor(ConditionSensor):
             cause=self.cause,
             labels=self.labels,
         ).checked()
-        self.log.info("Waiting for %s", f"{self.fraction_done:.0%} of {self.group}" if self.fraction_done else wanted)
+        self.log.info(
+            "Waiting for %s", f"{self.fraction_done:.0%} of {self.group}" if self.fraction_done else wanted
+        )
         since = None if run_id else (own.start_date or own.run_after).timestamp()
         return FirstEventTrigger(wanted.given(), since, self.fraction_done)
 
@@ -90,9 +92,13 @@ class JobEventSensor(ConditionSensor):
     def _check_fraction(self) -> None:
         fraction = self.fraction_done
         if not (isinstance(fraction, int | float) and 0 < fraction <= 1):
-            raise InvalidJobError(f"fraction_done is {fraction!r}. Give a share above 0 and up to 1, such as 0.8.")
+            raise InvalidJobError(
+                f"fraction_done is {fraction!r}. Give a share above 0 and up to 1, such as 0.8."
+            )
         if self.kind or self.state or self.cause or self.labels:
-            raise InvalidJobError("fraction_done counts all jobs of a group. Drop kind, state, cause and labels.")
+            raise InvalidJobError(
+                "fraction_done counts all jobs of a group. Drop kind, state, cause and labels."
+            )
         is_one_run = self.external_dag_id != _ANY_DAG and (self.external_run_id or not self.external_dag_id)
         if not (self.group and is_one_run):
             raise InvalidJobError("fraction_done needs group= and, in another DAG, external_run_id=.")

@@ -65,7 +65,7 @@ class JobGroupSensor(ConditionSensor):
         names = EventFilter(dag_id=self.external_dag_id or self.dag_id, group=self.group).parsed()
         awaited = names | self._which_run(context["dag_run"]) | {"map_index": self.external_map_index}
         if (awaited["dag_id"], awaited.get("run_id")) == (self.dag_id, context["run_id"]):
-            self._refuse_to_wait_for_itself(awaited["group"])
+            self._refuse_to_wait_for_itself(names["group"])
         return GroupOutcomeTrigger(awaited, [*self.allowed_states, *self.failed_states], self.poke_interval)
 
     def conclude(self, context: Context, found: Found) -> Any:
@@ -89,4 +89,6 @@ class JobGroupSensor(ConditionSensor):
 
     def _refuse_to_wait_for_itself(self, group: str) -> None:
         if {group, f"{group}.done"} & {self.task_id, *self.get_flat_relative_ids(upstream=False)}:
-            raise InvalidJobError(f"{group} cannot finish before this sensor does. Move the sensor out of its way.")
+            raise InvalidJobError(
+                f"{group} cannot finish before this sensor does. Move the sensor out of its way."
+            )

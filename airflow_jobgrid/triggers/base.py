@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
@@ -25,6 +26,13 @@ _STORING_SECONDS = 2
 # Events that reach the scheduler together start one run between them.
 _SCHEDULING_SECONDS = 3
 _RETRY_SECONDS = 30
+
+
+def class_path(trigger: object) -> str:
+    """Prefer a trigger's public name, which stays as it is while tasks are deferred across an upgrade."""
+    kind = type(trigger)
+    is_public = getattr(sys.modules[__package__], kind.__name__, None) is kind
+    return f"{__package__ if is_public else kind.__module__}.{kind.__name__}"
 
 
 class Step(NamedTuple):
@@ -76,11 +84,9 @@ class ConditionTrigger(BaseEventTrigger):
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         given = self.arguments() | {"deadline": self.deadline}
-        kind = type(self)
-        module = __package__ if kind.__module__.startswith(f"{__package__}.") else kind.__module__
-        return f"{module}.{kind.__name__}", {name: v for name, v in given.items() if v is not None}
+        return class_path(self), {name: v for name, v in given.items() if v is not None}
 
-    def run(self) -> AsyncIterator[TriggerEvent]:  # type: ignore[override]
+    def run(self) -> AsyncIterator[TriggerEvent]:
         return self._fire_once() if self.asset_state_store is None else self._fire_for_each()
 
     async def _fire_once(self) -> AsyncIterator[TriggerEvent]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.notices import EventFilter
+from airflow_jobgrid.execution.daemons import DaemonThreads
 from airflow_jobgrid.triggers import ledgers
 from airflow_jobgrid.triggers.base import ConditionTrigger, Found
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # An end is in the ledger a moment before the task that recorded it has finished in Airflow.
 _PAUSES_AFTER_AN_EVENT = (1, 1, 2, 4, 8, 16)
+_ASKERS = DaemonThreads("jobgrid outcomes", most=2)
 
 
 class GroupOutcomeTrigger(ConditionTrigger):
@@ -86,7 +88,7 @@ class GroupOutcomeTrigger(ConditionTrigger):
         from airflow_jobgrid.execution.outcomes import sight
 
         try:
-            return self._judge(await in_thread(sight, ledger, self._as_awaited()))
+            return self._judge(await _ASKERS.run(partial(sight, ledger, self._as_awaited())))
         except JobGridError:
             raise
         except Exception as error:

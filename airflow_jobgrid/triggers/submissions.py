@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_jobgrid import settings
-from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
+from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.triggers import base, ledgers
 
 # The triggerer drops the lines that it has not yet written when a trigger fires, so they must not pile up.
@@ -32,7 +30,7 @@ class SubmissionTrigger(BaseTrigger):
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {"ledger_id": self.ledger_id, "submission_id": self.submission_id, "place": self.place}
-        return f"{__package__}.{type(self).__name__}", arguments
+        return base.class_path(self), arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         loop = asyncio.get_running_loop()

@@ -41,7 +41,12 @@ def test_a_cancellation_and_a_timeout_end_sensors_without_retries(start):
     waiting.wait_for("strict", "deferred")
     work.cli("cancel", "--group", "g")
     waiting.wait()
-    assert waiting.states == {"strict": "failed", "skips": "skipped", "soft": "skipped", "impatient": "failed"}
+    assert waiting.states == {
+        "strict": "failed",
+        "skips": "skipped",
+        "soft": "skipped",
+        "impatient": "failed",
+    }
     assert {task["try_number"] for task in waiting.tasks.values()} == {1}
     assert "ended as cancelled: cancelled by" in waiting.log("strict")
     assert "timed out" in waiting.log("impatient")
@@ -101,7 +106,9 @@ def test_webhooks_markers_and_a_watcher_miss_nothing_across_restarts(airflow, st
 
     told = {(hook["run_id"], hook["group"], hook["state"]) for hook in receiver.verified().values()}
     assert told == {
-        (run.run_id, name, "succeeded" if run is first else "failed") for run in runs for name in ("g", "g.job")
+        (run.run_id, name, "succeeded" if run is first else "failed")
+        for run in runs
+        for name in ("g", "g.job")
     }
     for folder in ("group", "task"):
         assert (first.scratch / folder / "succeeded").exists()

@@ -100,6 +100,7 @@ def test_each_ancestor_that_has_a_webhook_is_announced_once_its_jobs_have_stoppe
     chain = [group("a", "t", webhook="hook"), group("a.b", "t"), group("a.b.c", "t", webhook="hook")]
     grid.target.stops_at_once = False
     grid.submit(single(), groups=chain)
+    grid.tick()
     airflow_ends(grid, "failed")
     for group_id in (3, 2, 1):
         grid.write(groups.close, group_id, {("t", -1): "failed"})
@@ -132,4 +133,6 @@ def test_a_group_finishes_at_the_url_where_it_started(grid):
     grid.end(task="a")
     grid.end(task="b")
     grid.write(groups.close, 1, {("a", -1): "success", ("b", -1): "success"})
-    assert [row["destination"] for row in grid.read(listings.delivery_rows, None, None)] == ["file:///first"] * 2
+    assert [row["destination"] for row in grid.read(listings.delivery_rows, None, None)] == [
+        "file:///first"
+    ] * 2

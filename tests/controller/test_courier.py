@@ -61,7 +61,9 @@ def test_what_a_dead_controller_had_claimed_is_delivered_by_the_next(grid, recei
 def test_a_receiver_that_hangs_holds_up_no_other_destination(grid, receiver, tmp_path):
     receiver.start().may_answer.clear()
     add(grid)
-    add(grid, str(tmp_path / "status"), Channel.MARKERS, status="succeeded", spec={"id": "a", "started_at": 1})
+    add(
+        grid, str(tmp_path / "status"), Channel.MARKERS, status="succeeded", spec={"id": "a", "started_at": 1}
+    )
     courier = Courier(grid.ledger, grid.airflow)
     courier.start_due()
     wait_until((tmp_path / "status" / "succeeded").exists, "the marker", pause=0.02)
@@ -103,7 +105,10 @@ def test_no_error_shows_the_path_or_the_secret(grid, receiver, caplog):
         ({"host": "https://example.org/a?b=c"}, "https://example.org/a?b=c"),
         ({"host": "https://example.org/a", "port": "8443"}, "https://example.org:8443/a"),
         ({"host": "example.org/a", "schema": "https"}, "https://example.org/a"),
-        ({"host": "example.org", "port": "81", "schema": "a/b c", "conn_type": "http"}, "http://example.org:81/a/b%20c"),
+        (
+            {"host": "example.org", "port": "81", "schema": "a/b c", "conn_type": "http"},
+            "http://example.org:81/a/b%20c",
+        ),
         ({"host": "example.org", "schema": "a", "conn_type": "https"}, "https://example.org/a"),
     ],
 )
@@ -111,7 +116,9 @@ def test_the_address_is_read_from_each_usual_form_of_connection(connection, url)
     assert webhooks.address(connection) == url
 
 
-@pytest.mark.parametrize("host", ["", "file:///tmp/x", "http://ann:pw@example.org", "http://example.org:port"])
+@pytest.mark.parametrize(
+    "host", ["", "file:///tmp/x", "http://ann:pw@example.org", "http://example.org:port"]
+)
 def test_what_is_no_web_address_is_refused(host):
     with pytest.raises(JobGridError, match="not an address like"):
         webhooks.address({"host": host})

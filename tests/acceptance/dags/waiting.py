@@ -15,7 +15,12 @@ from airflow_jobgrid import (
 )
 
 UNLESS_BROKEN = GATED + "test ! -e broken"
-THAT_RUN = {"external_dag_id": "awaited", "external_run_id": "{{ run_id }}", "group": "g", "poke_interval": 600}
+THAT_RUN = {
+    "external_dag_id": "awaited",
+    "external_run_id": "{{ run_id }}",
+    "group": "g",
+    "poke_interval": 600,
+}
 
 with scenario("awaited"), JobGroup("g"):
     run("job", UNLESS_BROKEN)
@@ -39,26 +44,38 @@ with scenario("awaiting_by_date"):
         mode="reschedule",
         poke_interval=5,
     )
-    JobGroupSensor(task_id="misspelt", external_dag_id="awaited", group="h", execution_delta=timedelta(days=1), poke_interval=5)
+    JobGroupSensor(
+        task_id="misspelt",
+        external_dag_id="awaited",
+        group="h",
+        execution_delta=timedelta(days=1),
+        poke_interval=5,
+    )
 
 with scenario("listening"):
     with JobGroup("g"):
-        body = f'case $JOBGRID_ITEM in 0) exit 1;; 4) {GATED};; esac'
+        body = f"case $JOBGRID_ITEM in 0) exit 1;; 4) {GATED};; esac"
         JobArrayOperator(task_id="shards", job=job(body), items=5, wait=False, allowed_failures=1)
     JobEventSensor(task_id="first_failure", group="g", kind="job_failed")
     JobEventSensor(task_id="most", group="g", fraction_done=0.8)
     JobEventSensor(task_id="no_timeout", group="g", kind="job_failed", cause="timeout")
     JobGroupSensor(task_id="detached", group="g.shards", poke_interval=600)
 
-with scenario("announced"):
-    with JobGroup("g", webhook=Webhook("receiver"), markers="{{ dag_run.conf.scratch }}/group"):
-        run("job", webhook=Webhook("receiver"), markers="{{ dag_run.conf.scratch }}/task")
+with (
+    scenario("announced"),
+    JobGroup("g", webhook=Webhook("receiver"), markers="{{ dag_run.conf.scratch }}/group"),
+):
+    run("job", webhook=Webhook("receiver"), markers="{{ dag_run.conf.scratch }}/task")
 
 watcher = AssetWatcher(name="finished", trigger=JobEventTrigger(dag_id="announced", group="g"))
 with scenario("started_by_groups", schedule=[Asset("announced_groups", watchers=[watcher])]):
 
     @task
     def causes(triggering_asset_events=None):
-        return [event.extra["payload"]["run_id"] for events in triggering_asset_events.values() for event in events]
+        return [
+            event.extra["payload"]["run_id"]
+            for events in triggering_asset_events.values()
+            for event in events
+        ]
 
     causes()
