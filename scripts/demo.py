@@ -22,6 +22,7 @@ EXPECTED = {
         lambda run: (run.state, (run.xcom("build") or {}).get("count_large")),
         ("success", 1_000_000),
     ),
+    "render_frames": (lambda run: (run.state, run.xcom("premiere")), ("success", 50)),
     "fail_fast": (
         lambda run: (
             run.state,

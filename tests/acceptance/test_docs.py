@@ -6,6 +6,7 @@ import pytest
 
 from airflow_jobgrid import Job
 from airflow_jobgrid.cli.definition import get_commands
+from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.states import Cause
 from airflow_jobgrid.provider import OPTIONS
 from tests.acceptance.examples import PAGES, ROOT, examples
@@ -23,6 +24,7 @@ def test_an_example_runs(name, request):
     ("page", "names"),
     [
         ("jobs", [*Job.parsers, *Cause]),
+        ("sensors", EventKind),
         ("settings", OPTIONS),
         ("cli", [command.name for command in get_commands()[0].subcommands]),
     ],
