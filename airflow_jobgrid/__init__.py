@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow_jobgrid.backends.kubernetes.checks import PodCheck as PodCheck
     from airflow_jobgrid.backends.kubernetes.config import Kubernetes as Kubernetes
     from airflow_jobgrid.backends.local.config import LocalPool as LocalPool
+    from airflow_jobgrid.core.announcements import Webhook as Webhook
     from airflow_jobgrid.core.capacity import Capacity as Capacity
     from airflow_jobgrid.core.capacity import Rates as Rates
     from airflow_jobgrid.core.errors import InvalidJobError as InvalidJobError
@@ -28,8 +29,11 @@ if TYPE_CHECKING:
     from airflow_jobgrid.operators import JobGraphOperator as JobGraphOperator
     from airflow_jobgrid.operators import JobGroup as JobGroup
     from airflow_jobgrid.operators import JobOperator as JobOperator
+    from airflow_jobgrid.sensors import JobEventSensor as JobEventSensor
+    from airflow_jobgrid.sensors import JobGroupSensor as JobGroupSensor
     from airflow_jobgrid.sensors import StatusMarkerSensor as StatusMarkerSensor
     from airflow_jobgrid.templating import Job as Job
+    from airflow_jobgrid.triggers import JobEventTrigger as JobEventTrigger
     from airflow_jobgrid.triggers import StatusMarkerTrigger as StatusMarkerTrigger
 
 _NAMES_BY_MODULE = {
@@ -37,15 +41,16 @@ _NAMES_BY_MODULE = {
     "backends.kubernetes.checks": ["PodCheck"],
     "backends.kubernetes.config": ["Kubernetes"],
     "backends.local.config": ["LocalPool"],
+    "core.announcements": ["Webhook"],
     "core.capacity": ["Capacity", "Rates"],
     "core.errors": ["InvalidJobError", "JobGridError"],
     "core.job": ["Mount", "Retry", "Secret"],
     "exceptions": ["JobCancelledError", "JobFailedError"],
     "hooks": ["JobGridHook"],
     "operators": ["JobArrayOperator", "JobGraphOperator", "JobGroup", "JobOperator"],
-    "sensors": ["StatusMarkerSensor"],
+    "sensors": ["JobEventSensor", "JobGroupSensor", "StatusMarkerSensor"],
     "templating": ["Job"],
-    "triggers": ["StatusMarkerTrigger"],
+    "triggers": ["JobEventTrigger", "StatusMarkerTrigger"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

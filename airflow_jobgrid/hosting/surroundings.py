@@ -18,6 +18,8 @@ from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
 from airflow_jobgrid.core.quantities import parse_duration, parse_size
 from airflow_jobgrid.hosting.connections import flatten
+from airflow_jobgrid.hosting.marker_stores import open_store
+from airflow_jobgrid.markers.stores import Store
 
 
 def controller_settings() -> ControllerSettings:
@@ -67,6 +69,9 @@ class AirflowSurroundings:
                     return None
             connection = Connection.get_connection_from_secrets(conn_id)
         return flatten(connection)
+
+    def marker_store(self, url: str) -> Store:
+        return open_store(url, self.connection)
 
     def create_file(self, url: str) -> AbstractContextManager[IO[bytes]]:
         path = ObjectStoragePath(url)
