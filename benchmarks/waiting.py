@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import multiprocessing
 import os
 import sys
@@ -113,11 +112,11 @@ def main():
             bucket = Bucket(server)
             os.environ |= {
                 "AIRFLOW_HOME": name,
+                "AIRFLOW__LOGGING__LOGGING_LEVEL": "WARNING",
                 "AIRFLOW__JOBGRID__LEDGER_URL": url,
                 f"AIRFLOW_CONN_{bucket.conn_id.upper()}": json.dumps(server.connection()),
             }
             makers = trigger_makers(Ledger(url), folder, bucket)
-            logging.disable(logging.INFO)
             busy.start()
             time.sleep(10)
             return not compare(makers)
