@@ -12,7 +12,7 @@ from airflow_jobgrid import settings
 from airflow_jobgrid.core.output import printable
 from airflow_jobgrid.core.quantities import format_size, parse_size
 from airflow_jobgrid.core.states import GroupState
-from airflow_jobgrid.core.submissions import Stop, Submission
+from airflow_jobgrid.core.submissions import Standing, Stop, Submission
 from airflow_jobgrid.exceptions import JobCancelledError, JobFailedError
 from airflow_jobgrid.execution.task import RunningTask
 from airflow_jobgrid.ledger import failures, groups, ownership, results, rows
@@ -33,7 +33,9 @@ def conclude_jobs(task: RunningTask, submission_id: int, *, skip_if_cancelled: b
     task.instance.xcom_push("summary", summary)
     if task_end := _task_end(error, submission):
         with task.ledger.write() as tx:
-            ownership.learn(tx, submission_id, {"task_end": task_end})
+            # A task that was cleared on its worker gets here too, but it will run again.
+            if rows.get_submission(tx, submission_id).standing is Standing.CURRENT:
+                ownership.learn(tx, submission_id, {"task_end": task_end})
     if error:
         raise error
     return value

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from airflow_jobgrid.core.notices import FINISHED, EventFilter, Notice, Topic
 from airflow_jobgrid.ledger import feed
 from airflow_jobgrid.ledger.database import OUTAGES, Ledger, Transaction
-from airflow_jobgrid.ledger.runs import RunRecord
+from airflow_jobgrid.ledger.runs import Cleared, RunRecord
 
 log = logging.getLogger(__name__)
 
 _PAGE = 2000
+_NOTHING_CLEARED = Cleared()
 
 ReadRun = Callable[[str, str], RunRecord]
 
@@ -71,10 +72,10 @@ class FirstListener(Listener):
         # Other instances of a mapped group may be yet to start.
         return [{"never": end.topic.state} for end in ends if end.row["map_index"] < 0][:1]
 
-    def look_back(self, tx: Transaction) -> dict[str, Any] | None:
+    def look_back(self, tx: Transaction, cleared: Cleared = _NOTHING_CLEARED) -> dict[str, Any] | None:
         """Search what has happened so far, and go on from there."""
-        read_run = cache(partial(RunRecord.read, tx))
-        scope = feed.current_in(self.wanted.dag_id, self.wanted.run_id, self._since)
+        read_run = cache(lambda dag_id, run_id: RunRecord.read(tx, dag_id, run_id).without(cleared))
+        scope = [*feed.current_in(self.wanted.dag_id, self.wanted.run_id, self._since), feed.not_of(cleared)]
         kinds = self._end.kinds if self._fraction_done and self._end else self.kinds
         self.after, position = feed.latest_sequence(tx), 0
         while True:

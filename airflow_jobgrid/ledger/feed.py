@@ -12,6 +12,7 @@ from airflow_jobgrid.core.notices import Notice, Topic
 from airflow_jobgrid.core.submissions import Standing
 from airflow_jobgrid.ledger import listings, rows
 from airflow_jobgrid.ledger.database import Transaction
+from airflow_jobgrid.ledger.runs import Cleared
 from airflow_jobgrid.ledger.schema import events, groups, jobs, submissions
 
 _SELECT = listings.SELECT_EVENTS.add_columns(
@@ -68,6 +69,12 @@ def current_in(dag_id: str | None, run_id: str | None, since: float | None) -> l
         )
         conditions.append(events.c.submission_id.in_(tasks) | events.c.group_id.in_(task_groups))
     return conditions
+
+
+def not_of(cleared: Cleared) -> rows.Condition:
+    """Return a condition for `read` that leaves out the events from before a clear."""
+    is_about = events.c.submission_id.in_(cleared.submissions) | events.c.group_id.in_(cleared.groups)
+    return (events.c.sequence > cleared.sequence) | is_about.is_not(True)
 
 
 def _group_names(tx: Transaction, runs: Collection[tuple[str, str]]) -> dict[int, tuple[str, int | None]]:

@@ -16,7 +16,15 @@ from airflow_jobgrid.ledger.schema import deliveries
 # If the controller that claimed a delivery dies, another tries it after this long.
 CLAIM_SECONDS = 30
 
-_IS_DUE = deliveries.c.due_at <= sa.bindparam("now")
+_FIRST_IN_LINE = (
+    sa.select(sa.func.min(deliveries.c.id))
+    .where(deliveries.c.due_at.is_not(None), deliveries.c.channel == Channel.MARKERS)
+    .group_by(deliveries.c.destination)
+    .correlate(None)
+)
+# Writes to one marker URL must not overlap, whichever controllers make them, so they go in turn.
+_HAS_ITS_TURN = (deliveries.c.channel != Channel.MARKERS) | deliveries.c.id.in_(_FIRST_IN_LINE)
+_IS_DUE = (deliveries.c.due_at <= sa.bindparam("now")) & _HAS_ITS_TURN
 _DUE_DESTINATIONS = (
     sa.select(deliveries.c.channel, deliveries.c.destination)
     .where(_IS_DUE)

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from airflow_jobgrid.core.groups import Group, Member, decide
+from airflow_jobgrid.core.groups import Ending, Group, Member, decide
 from airflow_jobgrid.core.submissions import Counts, Standing, Submission, totals
 from airflow_jobgrid.ledger import failures, rows
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import groups, submissions
+
+
+class Cleared(NamedTuple):
+    """The ids of what Airflow had cleared, unknown to the ledger, when the log was at `sequence`."""
+
+    submissions: frozenset[int] = frozenset()
+    groups: frozenset[int] = frozenset()
+    sequence: int = 0
 
 
 class RunRecord(NamedTuple):
@@ -24,6 +33,12 @@ class RunRecord(NamedTuple):
             rows.find_submissions(
                 tx, submissions.c.dag_id == dag_id, submissions.c.run_id == run_id, is_current
             ),
+        )
+
+    def without(self, cleared: Cleared) -> RunRecord:
+        return RunRecord(
+            [replace(group, verdict=None) if group.id in cleared.groups else group for group in self.groups],
+            [submission for submission in self.submissions if submission.id not in cleared.submissions],
         )
 
     def named(self, name: str) -> list[Group]:
@@ -44,6 +59,8 @@ class RunRecord(NamedTuple):
         expected = {task_id for group in open_groups for task_id in group.definition.job_tasks}
         if not below or expected - {submission.task.task_id for submission in below}:
             return None
+        if open_groups and not all(submission.confirmed for submission in below):
+            return None  # They may have been cleared, and be about to submit again.
         return Counts.sum(submission.counts for submission in below)
 
     def outcome(
@@ -59,7 +76,12 @@ class RunRecord(NamedTuple):
         is_open = any(index in states and not group.verdict for index, group in instances.items())
         if is_open or not all(s.is_complete for s in below if task_id != name or not s.slot):
             return None
-        own = {s.task.map_index: s for s in below if s.task.task_id == task_id and not s.slot}
+        # If the task has ended differently since, it was cleared or marked, and its old jobs explain nothing.
+        own = {
+            s.task.map_index: s
+            for s in below
+            if s.task.task_id == task_id and not s.slot and s.task_end in {None, states.get(s.task.map_index)}
+        }
         members = [
             Member(
                 *(task_id, index, state, own.get(index), failures.as_verdict(tx, own.get(index))),
@@ -68,4 +90,6 @@ class RunRecord(NamedTuple):
             for index, state in states.items()
         ]
         ending, reason, _ = decide(members, failure_limit=None, cancel_reason=None)
+        if set(states.values()) == {"removed"}:
+            ending, reason = Ending.CANCELLED, f"{task_id} was removed from its run"
         return {"state": ending.state.value, "message": reason, **totals(below)}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from airflow_jobgrid.core.errors import JobGridError
+from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
 from airflow_jobgrid.exceptions import JobCancelledError, OnCancel, check_on_cancel
 
 if TYPE_CHECKING:
@@ -45,9 +45,16 @@ class ConditionSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
         from airflow_jobgrid.execution.task import RunningTask
+        from airflow_jobgrid.ledger.database import OUTAGES
 
         trigger, task = self.make_trigger(context), RunningTask(context)
-        if (found := trigger.look()) is not None:
+        try:
+            found = trigger.look()
+        except (LedgerUnreachableError, *OUTAGES) as error:
+            # It cannot defer yet, since its trigger goes on from where a look got to.
+            self.log.warning("Cannot read the ledger, and will look again: %s", getattr(error, "orig", error))
+            return False
+        if found is not None:
             return PokeReturnValue(is_done=True, xcom_value=self.conclude(context, found))
         if self.deferrable and not self.reschedule and not task.is_test_run and self.timeout:
             now = time.time()

@@ -62,7 +62,7 @@ class ConditionTrigger(BaseEventTrigger):
         raise NotImplementedError
 
     def look(self) -> Found | None:
-        """Look once, on a worker. An outage finds nothing, and a mistake raises `JobGridError`.
+        """Look once, on a worker. A mistake raises `JobGridError`, and a store's outage finds nothing.
 
         :meta private:
         """
@@ -104,16 +104,20 @@ class ConditionTrigger(BaseEventTrigger):
 
     async def _fire_for_each(self) -> AsyncIterator[TriggerEvent]:
         # Assets that share a watcher share its trigger, and Airflow offers no list of them.
-        stores: dict[str, Any] = self.asset_state_store._by_name  # type: ignore[union-attr]
-        store, key = stores[min(stores)], self._watermark_key()
+        by_name: dict[str, Any] = self.asset_state_store._by_name  # type: ignore[union-attr]
+        # Each keeps the watermark, since any of them may join or leave.
+        stores, key = [by_name[name] for name in sorted(by_name)], self._watermark_key()
         while True:
             try:
-                async with aclosing(self.watch(await store.aget(key))) as steps:
+                stored = [await store.aget(key) for store in stores]
+                start = next((watermark for watermark in stored if watermark is not None), None)
+                async with aclosing(self.watch(start)) as steps:
                     async for found, watermark in steps:
                         for payload in found:
                             yield TriggerEvent(payload)
                         await asyncio.sleep(_STORING_SECONDS if found else 0)
-                        await store.aset(key, watermark)
+                        for store in stores:
+                            await store.aset(key, watermark)
                         await asyncio.sleep(_SCHEDULING_SECONDS if found else 0)
             except JobGridError as error:
                 self.log.error("%r cannot watch, and will try again: %s", self, error)

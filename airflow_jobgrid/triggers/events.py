@@ -99,9 +99,14 @@ class FirstEventTrigger(ConditionTrigger):
         }
 
     def look(self) -> Found | None:
+        from airflow_jobgrid.execution import clears
+        from airflow_jobgrid.ledger.runs import Cleared
+
         ledger, listener = ledgers.of_this_task(), self._listener(0)
+        dag_id, run_id = self._wanted.dag_id, self._wanted.run_id
+        cleared = clears.find(ledger, dag_id, run_id) if dag_id and run_id else Cleared()
         with ledger.read() as tx:
-            found = listener.look_back(tx)
+            found = listener.look_back(tx, cleared)
         self._place = {"ledger": ledger.id, "sequence": listener.after}
         return found
 

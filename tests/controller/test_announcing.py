@@ -1,11 +1,16 @@
 """What goes into the outbox, and when."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 import sqlalchemy as sa
 
 from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.exceptions import JobCancelledError
+from airflow_jobgrid.execution.concluding import conclude_jobs
 from airflow_jobgrid.ledger import groups, listings, ownership, schema
 from tests.support.grid import group
 from tests.support.plans import array, single
@@ -136,3 +141,13 @@ def test_a_group_finishes_at_the_url_where_it_started(grid):
     assert [row["destination"] for row in grid.read(listings.delivery_rows, None, None)] == [
         "file:///first"
     ] * 2
+
+
+def test_a_task_that_is_cleared_on_its_worker_announces_nothing_as_it_exits(grid):
+    submission = grid.submit(single(), audience=BOTH)
+    grid.tick()
+    airflow_ends(grid, "restarting")
+    task = SimpleNamespace(ledger=grid.ledger, instance=Mock())
+    with pytest.raises(JobCancelledError):
+        conclude_jobs(task, submission, skip_if_cancelled=False)
+    assert (hooks(grid), statuses(grid)) == ([], ["running"])

@@ -122,3 +122,21 @@ def test_the_address_is_read_from_each_usual_form_of_connection(connection, url)
 def test_what_is_no_web_address_is_refused(host):
     with pytest.raises(JobGridError, match="not an address like"):
         webhooks.address({"host": host})
+
+
+def test_two_controllers_never_write_to_one_marker_url_at_once(grid):
+    for status in ("running", "succeeded"):
+        add(grid, "/status", Channel.MARKERS, status=status)
+    claimed = grid.write(outbox.claim_next, Channel.MARKERS, "/status")
+    assert grid.read(outbox.due_destinations) == []
+    assert grid.write(outbox.claim_next, Channel.MARKERS, "/status") is None
+    grid.write(outbox.record_success, claimed)
+    assert grid.write(outbox.claim_next, Channel.MARKERS, "/status").content == {"status": "succeeded"}
+
+
+def test_a_refused_webhook_holds_up_no_later_one(grid, receiver):
+    receiver.start().statuses = [400]
+    add(grid)
+    add(grid)
+    deliver(grid)
+    assert [row["state"] for row in deliver(grid)] == ["pending", "delivered"]

@@ -12,7 +12,7 @@ from airflow_jobgrid.core.notices import EventFilter
 from airflow_jobgrid.core.states import Cause
 from airflow_jobgrid.execution import listening
 from airflow_jobgrid.execution.listening import FirstListener, Listener
-from airflow_jobgrid.ledger import groups, ownership
+from airflow_jobgrid.ledger import feed, groups, ownership
 from tests.support.grid import group
 from tests.support.plans import array, graph, single
 
@@ -24,8 +24,9 @@ def hear(grid, listener):
     return list(news.rows) if news else []
 
 
-def first(fraction_done=None, **wanted):
-    return FirstListener(EventFilter(dag_id="dag", run_id="run", **wanted).checked(), 0, None, fraction_done)
+def first(fraction_done=None, after=0, **wanted):
+    checked = EventFilter(dag_id="dag", run_id="run", **wanted).checked()
+    return FirstListener(checked, after, None, fraction_done)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +134,16 @@ def test_listeners_miss_and_repeat_nothing_while_writers_race(grid, monkeypatch)
             for listener, news in listening.poll(grid.ledger, chance.sample(list(heard), 3)).items():
                 heard[listener] += [row["sequence"] for row in news.rows]
     assert heard == {listener: list(range(after + 1, 47)) for listener, after in starts.items()}
+
+
+def test_a_fraction_leaves_out_what_a_member_did_before_its_group_was_cleared(grid):
+    chain = [group("g", "index", "shards")]
+    grid.submit(single(), "index", groups=chain)
+    grid.end()
+    grid.submit(array(4), "shards", groups=chain)
+    for index in range(4):
+        grid.end(index)
+    grid.write(groups.close, 1, {("index", -1): "success", ("shards", -1): "success"})
+    grid.airflow.clear("shards")
+    grid.submit(single(), "index", groups=chain, attempt=2, max_tries=1)
+    assert hear(grid, first(0.8, kind=PROGRESS, group="g", after=grid.read(feed.latest_sequence) - 1)) == []

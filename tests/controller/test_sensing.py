@@ -1,0 +1,117 @@
+"""What sensors and watchers make of the ledger and Airflow together."""
+
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+from airflow_jobgrid import JobEventSensor
+from airflow_jobgrid.core.errors import LedgerUnreachableError
+from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.execution import outcomes
+from airflow_jobgrid.ledger import groups
+from airflow_jobgrid.triggers import base, ledgers
+from airflow_jobgrid.triggers.events import FirstEventTrigger
+from tests.controller.test_listening import PROGRESS
+from tests.support.grid import group
+from tests.support.plans import single
+
+
+@pytest.fixture(autouse=True)
+def as_a_task(grid, monkeypatch):
+    def get_task_states(dag_id, task_ids, run_ids):
+        tasks = grid.airflow.run(dag_id, "run", task_ids).tasks
+        return {"run": {task_id: task.state for (task_id, _), task in tasks.items()}}
+
+    monkeypatch.setattr(RuntimeTaskInstance, "get_task_states", get_task_states)
+    monkeypatch.setattr(ledgers, "of_this_task", lambda: grid.ledger)
+
+
+def fail(grid, *, in_group=False):
+    grid.submit(single(), groups=[group("g", "t")] if in_group else [])
+    grid.end(0, Cause.EXIT_CODE)
+    grid.airflow.set("t", "failed")
+    grid.sweep()
+    if in_group:
+        grid.write(groups.close, 1, {("t", -1): "failed"})
+        grid.airflow.set("g.done", "failed")
+
+
+def look(fraction_done=None, **wanted):
+    return FirstEventTrigger({"dag_id": "dag", "run_id": "run", **wanted}, None, fraction_done).look()
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"group": "g"},
+        {"group": "t"},
+        {"kind": "job_failed"},
+        {"kind": "job_succeeded", "group": "g"},
+        {"kind": PROGRESS, "group": "g", "fraction_done": 0.5},
+    ],
+)
+def test_what_was_cleared_does_not_count_while_its_rerun_is_yet_to_start(grid, wanted):
+    fail(grid, in_group=True)
+    assert look(**wanted)
+    grid.airflow.clear("t")
+    grid.airflow.clear("g.done")
+    grid.sweep()
+    assert look(**wanted) is None
+
+
+@pytest.mark.parametrize(("next_state", "counts"), [("failed", True), ("running", False)])
+def test_a_task_that_is_just_ending_is_told_from_one_that_starts_anew(grid, monkeypatch, next_state, counts):
+    fail(grid)
+    grid.airflow.set("t", "running")
+    monkeypatch.setattr("time.sleep", lambda _: grid.airflow.set("t", next_state))
+    assert bool(look(kind="job_failed")) is counts
+
+
+@pytest.mark.parametrize(("state", "expected"), [("skipped", "skipped"), ("removed", "cancelled")])
+def test_a_task_that_was_cleared_and_never_ran_again_has_its_new_end(grid, state, expected):
+    fail(grid)
+    grid.airflow.clear("t")
+    grid.airflow.set("t", state)
+    assert outcomes.sight(grid.ledger, outcomes.Awaited("dag", "t", "run")).outcome["state"] == expected
+
+
+class Store(dict):
+    async def aget(self, key):
+        return self.get(key)
+
+    async def aset(self, key, value):
+        self[key] = value
+
+
+class Counter(base.ConditionTrigger):
+    def arguments(self):
+        return {}
+
+    async def watch(self, watermark):
+        yield base.Step([], (watermark or 0) + 1)
+        yield base.Step([{"from": watermark}], None)
+
+
+def test_a_watcher_keeps_its_place_when_assets_join_and_leave_it():
+    def start(**stores):
+        trigger = Counter()
+        trigger.asset_state_store = SimpleNamespace(_by_name=stores)
+
+        async def first():
+            return (await anext(trigger.run())).payload["from"]
+
+        return asyncio.run(first())
+
+    a, b = Store(), Store()
+    assert [start(b=b), start(a=a, b=b), start(b=b)] == [None, 1, 2]
+
+
+def test_an_outage_of_the_ledger_fails_no_sensor_on_its_worker(monkeypatch):
+    monkeypatch.setattr(ledgers, "of_this_task", Mock(side_effect=LedgerUnreachableError("down")))
+    with DAG("dag"):
+        sensor = JobEventSensor(task_id="s", mode="reschedule")
+    assert sensor.poke({"ti": Mock(map_index=-1), "dag_run": Mock(run_id="run")}) is False
