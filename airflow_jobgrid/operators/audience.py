@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.announcements import Audience, Webhook
 from airflow_jobgrid.core.errors import InvalidJobError
-from airflow_jobgrid.markers.urls import check_url
+from airflow_jobgrid.markers.urls import check_url, check_url_or_template
 
 
 def check_audience(webhook: object, markers: object) -> Audience:
@@ -18,4 +18,6 @@ def check_audience(webhook: object, markers: object) -> Audience:
     conn_id = None if webhook is None else Webhook.coerce(webhook).parsed().get("conn_id")
     if webhook is not None and (conn_id is None or fields.is_pending(conn_id)):
         raise InvalidJobError("Webhook(...) needs the id of a connection, written out.")
+    if markers is not None:
+        check_url_or_template(markers)
     return Audience(conn_id, None if markers is None or fields.is_pending(markers) else check_url(markers))

@@ -12,6 +12,7 @@ from airflow_jobgrid.core.submissions import TaskKey
 from airflow_jobgrid.ledger import listings, outbox
 from scripts.local_airflow import wait_until
 from tests.support.receiver import SECRET, Receiver
+from tests.support.s3 import Bucket, S3Server
 
 
 @pytest.fixture
@@ -70,6 +71,20 @@ def test_a_receiver_that_hangs_holds_up_no_other_destination(grid, receiver, tmp
     receiver.may_answer.set()
     courier.wait(60)
     assert [row["state"] for row in deliver(grid)] == ["delivered"] * 2
+
+
+def test_markers_outlast_an_outage_of_their_store(grid, tmp_path, request):
+    server = S3Server(tmp_path).start()
+    request.addfinalizer(server.stop)
+    bucket = Bucket(server)
+    grid.airflow.connections[bucket.conn_id] = server.fields
+    server.stop()
+    for status in ("running", "succeeded"):
+        add(grid, f"{bucket.url}/job", Channel.MARKERS, status=status, spec={"id": "a", "started_at": 1})
+    assert [row["state"] for row in deliver(grid, after=60)] == ["pending"] * 2
+    server.start()
+    assert [row["state"] for row in deliver(grid, after=60)] == ["delivered"] * 2
+    assert set(bucket.times()) == {"job/spec.json", "job/running", "job/succeeded"}
 
 
 def test_a_missing_connection_is_named_and_in_the_end_given_up(grid):

@@ -8,7 +8,6 @@ from airflow_jobgrid.controller.surroundings import RunSnapshot
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
 from airflow_jobgrid.core.states import Cause, Phase
-from airflow_jobgrid.hosting.marker_stores import open_store
 
 
 class Clock:
@@ -124,6 +123,8 @@ class FakeAirflow:
         return self.connections.get(conn_id)
 
     def marker_store(self, url):
+        from airflow_jobgrid.hosting.marker_stores import open_store  # It loads Airflow.
+
         return open_store(url, self.connection)
 
     @contextmanager
