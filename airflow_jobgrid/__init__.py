@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from airflow_jobgrid.backends.local.config import LocalPool as LocalPool
     from airflow_jobgrid.core.announcements import Webhook as Webhook
     from airflow_jobgrid.core.capacity import Capacity as Capacity
-    from airflow_jobgrid.core.capacity import Rates as Rates
+    from airflow_jobgrid.core.costs import Rates as Rates
     from airflow_jobgrid.core.errors import InvalidJobError as InvalidJobError
     from airflow_jobgrid.core.errors import JobGridError as JobGridError
     from airflow_jobgrid.core.job import Mount as Mount
@@ -42,7 +42,8 @@ _NAMES_BY_MODULE = {
     "backends.kubernetes.config": ["Kubernetes"],
     "backends.local.config": ["LocalPool"],
     "core.announcements": ["Webhook"],
-    "core.capacity": ["Capacity", "Rates"],
+    "core.capacity": ["Capacity"],
+    "core.costs": ["Rates"],
     "core.errors": ["InvalidJobError", "JobGridError"],
     "core.job": ["Mount", "Retry", "Secret"],
     "exceptions": ["JobCancelledError", "JobFailedError"],

@@ -20,7 +20,6 @@ from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.job import parse_priority
 from airflow_jobgrid.core.quantities import parse_duration
 from airflow_jobgrid.core.selection import Selection
-from airflow_jobgrid.core.states import JobState
 from airflow_jobgrid.core.submissions import Policy
 from airflow_jobgrid.hosting.connections import sdk_connection
 from airflow_jobgrid.hosting.marker_stores import open_store
@@ -40,7 +39,8 @@ class JobGridHook(BaseHook):
     """Submit, read, cancel and reprioritise jobs, and read status markers.
 
     The `filters` of its methods are `dag_id`, `run_id`, `task_id`, `map_index`, `group`, `submission`,
-    `job_id`, `index` and `name`; `history=True` includes what later tries have replaced.
+    `backend`, `job_id`, `index`, `name`, `state`, `cause`, `node`, `label` and `text`; `history=True`
+    includes what later tries have replaced.
 
     :param backend: Where `submit` runs jobs, as for the operators.
     """
@@ -109,28 +109,24 @@ class JobGridHook(BaseHook):
         with self._ledger.read() as tx:
             return results.read(tx, rows.get_submission(tx, submission), offset, limit)
 
-    def jobs(
-        self, *, state: str | None = None, limit: int | None = None, **filters: Any
-    ) -> list[dict[str, Any]]:
-        from airflow_jobgrid.ledger import listings
+    def jobs(self, *, limit: int | None = None, **filters: Any) -> list[dict[str, Any]]:
+        from airflow_jobgrid.ledger.views import jobs
 
         with self._ledger.read() as tx:
-            return list(
-                listings.job_rows(tx, Selection(**filters), JobState(state) if state else None, limit)
-            )
+            return list(jobs.listed(tx, Selection(**filters), limit))
 
     def groups(self, **filters: Any) -> list[dict[str, Any]]:
-        from airflow_jobgrid.ledger import listings
+        from airflow_jobgrid.ledger.views import groups
 
         with self._ledger.read() as tx:
-            return list(listings.group_rows(tx, Selection(**filters)))
+            return list(groups.listed(tx, Selection(**filters)))
 
     def events(self, *, after: int = 0, limit: int | None = None, **filters: Any) -> list[dict[str, Any]]:
         """Return events in order. Pass the last one's `sequence` as `after` to read on."""
-        from airflow_jobgrid.ledger import listings
+        from airflow_jobgrid.ledger.views import events
 
         with self._ledger.read() as tx:
-            return list(listings.event_rows(tx, Selection(**filters), after, limit))
+            return list(events.listed(tx, Selection(**filters), after, limit))
 
     def logs(self, job_id: int) -> dict[int, str]:
         """Return the output of each of a job's attempts, by number, as far as the ledger keeps it."""

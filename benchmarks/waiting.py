@@ -1,6 +1,7 @@
 """1,000 waiting triggers in one process against 10: event-loop stalls, ledger queries and S3 requests."""
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
@@ -61,6 +62,7 @@ def trigger_makers(ledger, folder, bucket):
 async def measure(triggers, sent):
     """Return the longest stall from their start on, and what they send each second once they wait."""
     stall = 0
+    gc.collect()  # or this measurement would pay for clearing up after the last
 
     async def watch_the_loop():
         nonlocal stall

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_jobgrid.core import fields
-from airflow_jobgrid.core.capacity import Capacity, Limits, Rates
+from airflow_jobgrid.core.capacity import Capacity, Limits
+from airflow_jobgrid.core.costs import Rates
 from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
 from airflow_jobgrid.core.fields import Parser, Value
 from airflow_jobgrid.core.outcome import Outcome, Progress

@@ -17,7 +17,8 @@ from airflow_jobgrid.core.capacity import Capacity
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.hosting.connections import let_hooks_read_the_database
 from airflow_jobgrid.hosting.surroundings import AirflowSurroundings, controller_settings
-from airflow_jobgrid.ledger import listings, migrations, targets
+from airflow_jobgrid.ledger import migrations, targets
+from airflow_jobgrid.ledger.views import health
 
 
 @command
@@ -32,8 +33,10 @@ def capacity(arguments: Namespace) -> None:
         with ledger.write() as tx:
             targets.set_ceiling(tx, arguments.target, bounds, replace=arguments.clear)
     with ledger.read() as tx:
-        rows = [row for row in listings.target_rows(tx) if arguments.target in {None, row["target"]}]
-    print_rows(rows, arguments.output)
+        rows = [row for row in health.target_rows(tx) if arguments.target in {None, row["target"]}]
+    print_rows(
+        rows, arguments.output, ["target", "ceiling", "capacity", "in_use", "queued", "controller", "error"]
+    )
 
 
 @command

@@ -14,7 +14,7 @@ from airflow.cli.cli_config import (
     positive_int,
 )
 
-from airflow_jobgrid.core.states import JobState
+from airflow_jobgrid.core.states import Cause, JobState
 
 _JOB_ID = Arg(("--job-id",), type=int, help="The id of one job")
 _FILTERS = (
@@ -25,10 +25,26 @@ _FILTERS = (
     Arg(("--group",), help="The dotted id of a group, with all that is below it"),
     Arg(("--submission",), type=int, help="The id in a task's summary XCom"),
 )
-_ONE_JOB = (
+_JOB_FILTERS = (
     _JOB_ID,
     Arg(("--index",), type=int, help="The position of a job in its array"),
     Arg(("--name",), help="The name of a job in its graph"),
+    Arg(
+        ("--state",),
+        action="append",
+        choices=[*map(str, JobState)],
+        help="Jobs in this state; may be repeated",
+    ),
+    Arg(
+        ("--cause",),
+        action="append",
+        choices=[*map(str, Cause)],
+        help="Jobs with this cause; may be repeated",
+    ),
+    Arg(("--backend",), help="A kind of backend, or a target"),
+    Arg(("--node",), help="The node of a job's latest attempt"),
+    Arg(("--label",), action="append", metavar="KEY=VALUE", help="Jobs with this label; may be repeated"),
+    Arg(("--text",), help="Part of a job's name, item or message"),
 )
 _HISTORY = Arg(("--history",), action="store_true", help="Include what later tries have replaced")
 _LIMIT = Arg(("--limit",), type=positive_int(allow_zero=False), help="The most rows to show")
@@ -44,21 +60,20 @@ def get_commands() -> list[GroupCommand]:
         _command(
             "jobs",
             "List jobs",
-            *(*_FILTERS, *_ONE_JOB, _HISTORY, _LIMIT, ARG_OUTPUT),
-            Arg(("--state",), choices=[state.value for state in JobState], help="Only jobs in this state"),
+            *(*_FILTERS, *_JOB_FILTERS, _HISTORY, _LIMIT, ARG_OUTPUT),
         ),
         _command("groups", "List job groups, with their counts rolled up", *_FILTERS, ARG_OUTPUT),
         _command(
             "events",
             "List events, oldest first",
-            *(*_FILTERS, *_ONE_JOB, _HISTORY, _LIMIT, ARG_OUTPUT),
+            *(*_FILTERS, *_JOB_FILTERS, _HISTORY, _LIMIT, ARG_OUTPUT),
             Arg(("--after",), type=int, default=0, help="Start after this sequence number"),
         ),
         _command(
             "logs",
             "Print the output of jobs",
             Arg(("id",), type=int, nargs="?", help="The id of a job"),
-            *(*_FILTERS, *_ONE_JOB, _HISTORY),
+            *(*_FILTERS, *_JOB_FILTERS, _HISTORY),
             Arg(("--attempt",), type=positive_int(allow_zero=False), help="Only this attempt"),
         ),
         _command(
@@ -70,14 +85,14 @@ def get_commands() -> list[GroupCommand]:
         _command(
             "cancel",
             "Cancel jobs or groups",
-            *(*_FILTERS, *_ONE_JOB),
+            *(*_FILTERS, *_JOB_FILTERS),
             Arg(("--reason",), help="Why, for the event log and the tasks' errors"),
         ),
         _command(
             "reprioritize",
             "Change the priority of unfinished jobs",
             Arg(("--priority",), type=int, required=True, help="Higher runs sooner"),
-            *(*_FILTERS, *_ONE_JOB),
+            *(*_FILTERS, *_JOB_FILTERS),
         ),
         _command(
             "markers",

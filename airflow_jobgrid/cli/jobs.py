@@ -15,7 +15,7 @@ from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.hooks import JobGridHook
 from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
 from airflow_jobgrid.ledger.groups import open_early
-from airflow_jobgrid.ledger.listings import delivery_rows
+from airflow_jobgrid.ledger.views.health import delivery_rows
 
 
 def _filters(arguments: Namespace) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def _filters(arguments: Namespace) -> dict[str, Any]:
 
 @command
 def jobs(arguments: Namespace) -> None:
-    rows = JobGridHook().jobs(state=arguments.state, limit=arguments.limit, **_filters(arguments))
+    rows = JobGridHook().jobs(limit=arguments.limit, **_filters(arguments))
     columns = "id dag_id run_id task_id index name state cause exit_code attempts cost message"
     print_rows(rows, arguments.output, columns.split())
 

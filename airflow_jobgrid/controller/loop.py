@@ -19,7 +19,7 @@ from airflow_jobgrid.controller.driver import Driver
 from airflow_jobgrid.controller.surroundings import ControllerSettings, Surroundings
 from airflow_jobgrid.controller.sweep import sweep
 from airflow_jobgrid.core.errors import JobGridError
-from airflow_jobgrid.ledger import targets
+from airflow_jobgrid.ledger import controllers, targets
 from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.ledger.targets import Lease, LeaseLostError
 
@@ -41,7 +41,9 @@ class Controller:
         self._drivers: dict[Lease, threading.Thread] = {}
         self._courier = Courier(ledger, surroundings)
         self._stopping = threading.Event()
-        self._next_renewal = 0.0
+        self._started_at = ledger.clock()
+        self._sweep_error: str | None = None
+        self._next_renewal = self._next_heartbeat = 0.0
 
     def run(self, until: Callable[[], bool]) -> None:
         """Serve the ledger until told to stop. Jobs go on afterwards, for the next controller to find."""
@@ -51,6 +53,7 @@ class Controller:
         while not until():
             try:
                 self._tend_leases()
+                self._beat()
             except Exception as error:
                 threads.report("Cannot reach the ledger", error)
                 time.sleep(2)
@@ -60,6 +63,16 @@ class Controller:
         self._stopping.set()
         for thread in (*self._drivers.values(), courier):
             thread.join(_SHUTDOWN_SECONDS)
+        with suppress(Exception), self._ledger.write() as tx:  # If this fails, it shows as silent.
+            controllers.sign_off(tx, self._name)
+
+    def _beat(self) -> None:
+        if time.monotonic() >= self._next_heartbeat:
+            # The error's text may name another DAG's run, and all who log in can read this.
+            error = self._sweep_error and "It cannot compare jobs with their tasks. Its log says why."
+            with self._ledger.write() as tx:
+                controllers.beat(tx, self._name, self._started_at, error)
+            self._next_heartbeat = time.monotonic() + controllers.HEARTBEAT_SECONDS
 
     def _tend_leases(self) -> None:
         seconds = self._settings.lease_seconds
@@ -144,5 +157,6 @@ class Controller:
     def _sweep(self) -> None:
         try:
             sweep(self._ledger, self._surroundings, self._settings.retry_grace)
+            self._sweep_error = None
         except Exception as error:
-            threads.report("Cannot compare jobs with their tasks, so they go on", error)
+            self._sweep_error = threads.report("Cannot compare jobs with their tasks, so they go on", error)

@@ -49,7 +49,7 @@ def admit(
     in_use = Resources.total(used.values())
     set_aside = Resources()
     passed_over = dict.fromkeys(queues, 0)
-    turns = [(_share(used_by[dag], limits), turn, dag) for turn, dag in enumerate(queues)]
+    turns = [(share_of(used_by[dag], limits), turn, dag) for turn, dag in enumerate(queues)]
     heapq.heapify(turns)
     next_turn = len(turns)
 
@@ -73,11 +73,11 @@ def admit(
             in_use, used_by[dag] = in_use.plus(request), used_by[dag].plus(request)
         if passed_over[dag] < _MOST_PASSED_OVER:
             next_turn += 1
-            heapq.heappush(turns, (_share(used_by[dag], limits), next_turn, dag))
+            heapq.heappush(turns, (share_of(used_by[dag], limits), next_turn, dag))
     return admission
 
 
-def _share(used: Resources, limits: Limits) -> float:
+def share_of(used: Resources, limits: Limits) -> float:
     """Return the largest fraction used of any bounded resource; with no bounds, the number of jobs."""
     shares: list[float] = [getattr(used, name) / limit for name, limit in limits.items() if limit]
     return max(shares, default=used.jobs)

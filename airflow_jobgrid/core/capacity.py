@@ -1,16 +1,14 @@
-"""How much of a target jobs may use, and what that use costs."""
+"""How much of a target jobs may use."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_jobgrid.core import fields
-from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.fields import Parser, Value
-from airflow_jobgrid.core.quantities import GIB, format_cpu, format_size, parse_cpu, parse_size
+from airflow_jobgrid.core.quantities import format_cpu, format_size, parse_cpu, parse_size
 
 Limits = Mapping[str, int]
 """A bound for some fields of `Resources`. A field that is missing has none."""
@@ -60,38 +58,6 @@ class Capacity(Value):
         "memory": parse_size,
         "gpu": fields.whole_number(0),
     }
-
-
-def _price(value: Any) -> float:
-    try:
-        price = float(value)
-    except (TypeError, ValueError):
-        price = math.nan
-    if not 0 <= price < math.inf:
-        raise InvalidJobError(f"{value!r} is not a price. Give a number such as 0.04.")
-    return price
-
-
-@dataclass(frozen=True, repr=False)
-class Rates(Value):
-    """The price of a core, a GiB of memory and a GPU for one hour, in any one currency."""
-
-    cpu: Any = None
-    memory: Any = None
-    gpu: Any = None
-
-    parsers: ClassVar[Mapping[str, Parser]] = {"cpu": _price, "memory": _price, "gpu": _price}
-
-
-def cost_of(request: Resources, seconds: float, rates: Mapping[str, float]) -> float:
-    amounts = {"cpu": request.cpu / 1000, "memory": request.memory / GIB, "gpu": request.gpu}
-    return sum(amounts[name] * rate for name, rate in rates.items()) * seconds / 3600
-
-
-def total_cost(costs: Iterable[float | None]) -> float | None:
-    """Add costs up. Where nothing has a price, neither has the whole."""
-    known = [cost for cost in costs if cost is not None]
-    return sum(known) if known else None
 
 
 def effective_limits(stated: Iterable[Limits], default: Limits) -> dict[str, int]:

@@ -14,6 +14,10 @@ class InvalidJobError(JobGridError, ValueError):
     """A description, an item or a setting can never work as written."""
 
 
+class NoMatchError(JobGridError):
+    """What was asked for does not exist."""
+
+
 class LedgerUnreachableError(JobGridError):
     """The ledger cannot be opened, perhaps only for now."""
 

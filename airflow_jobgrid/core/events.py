@@ -58,6 +58,7 @@ class EventKind(StrEnum):
     SUBMITTED = "submitted"
     CANCEL_REQUESTED = "cancel_requested"
     REPRIORITIZED = "reprioritized"
+    RERUN_REQUESTED = "rerun_requested"
     COMPLETED = "completed"
     TASK_FINISHED = "task_finished"
     GROUP_CANCELLED = "group_cancelled"

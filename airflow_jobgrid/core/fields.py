@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, ClassVar, Self
 from uuid import UUID
@@ -193,6 +193,16 @@ def list_of(parse_part: Parser) -> Parser:
         if not is_list(value):
             raise InvalidJobError(f"{brief(value)} is not a list. Write [{brief(value)}].")
         return [parse_part(part) for part in value]
+
+    return parse
+
+
+def one_or_more_of(choices: Collection[str]) -> Callable[[Any], list[str]]:
+    def parse(value: Any) -> list[str]:
+        given = set(list_of(str)([value] if isinstance(value, str) else value))
+        for unknown in given - set(choices):
+            raise InvalidJobError(f"{unknown!r} is unknown. {suggest(unknown, map(str, choices))}")
+        return sorted(given)
 
     return parse
 

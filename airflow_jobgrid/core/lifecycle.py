@@ -46,7 +46,8 @@ class JobRecord:
     failures: int = 0
     interruptions: int = 0
     raised_memory: int | None = None  # per replica
-    cost: float | None = None
+    cost: float = 0.0
+    core_hours: float = 0.0
 
     handle: str | None = None
     node: str | None = None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_jobgrid.core import fields
-from airflow_jobgrid.core.errors import InvalidJobError, suggest
+from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.fields import Parser, Value
 from airflow_jobgrid.core.states import Cause, GroupState
@@ -38,16 +38,6 @@ class Notice(NamedTuple):
     row: Mapping[str, Any]
 
 
-def one_or_more_of(choices: Collection[str]) -> Parser:
-    def parse(value: Any) -> list[str]:
-        given = [str(word) for word in ([value] if isinstance(value, str) else fields.list_of(str)(value))]
-        for word in set(given) - set(choices):
-            raise InvalidJobError(f"{word!r} is unknown. {suggest(word, map(str, choices))}")
-        return sorted(set(given))
-
-    return parse
-
-
 @dataclass(frozen=True, repr=False, kw_only=True)
 class EventFilter(Value):
     """All that is given must match. Use what `checked` returns."""
@@ -62,9 +52,9 @@ class EventFilter(Value):
 
     parsers: ClassVar[Mapping[str, Parser]] = {
         **dict.fromkeys(("dag_id", "run_id", "group"), fields.word),
-        "kind": one_or_more_of([FINISHED, *EventKind]),
-        "state": one_or_more_of([state for state in GroupState if state is not GroupState.RUNNING]),
-        "cause": one_or_more_of(list(Cause)),
+        "kind": fields.one_or_more_of([FINISHED, *EventKind]),
+        "state": fields.one_or_more_of([state for state in GroupState if state is not GroupState.RUNNING]),
+        "cause": fields.one_or_more_of(list(Cause)),
         "labels": fields.mapping_of(fields.word, fields.text),
     }
 

@@ -1,11 +1,16 @@
-"""Which jobs a person means by a DAG, a run, a task, a group or an id."""
+"""Which jobs a person means."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from airflow_jobgrid.core.plan import Shape
-from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.states import Cause, JobState
+
+_STATES = fields.one_or_more_of(list(JobState))
+_CAUSES = fields.one_or_more_of(list(Cause))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,26 +26,63 @@ class Selection:
     map_index: int | None = None
     group: str | None = None
     submission: int | None = None
+    backend: str | None = None  # a kind, or a whole target
     job_id: int | None = None
     index: int | None = None
     name: str | None = None
+    state: str | Collection[str] | None = None
+    cause: str | Collection[str] | None = None
+    node: str | None = None
+    label: str | Collection[str] | None = None  # key=value
+    text: str | None = None  # in a job's name, item or message
+    since: float | None = None  # leaves out the tasks and groups that ended earlier
     history: bool = False  # whether to include what later tries have replaced
+    allowed_dags: Collection[str] | None = None  # all, if None
+
+    @property
+    def states(self) -> list[str]:
+        return _STATES(self.state) if self.state else []
+
+    @property
+    def causes(self) -> list[str]:
+        return _CAUSES(self.cause) if self.cause else []
+
+    @property
+    def labels(self) -> list[tuple[str, str]]:
+        if isinstance(self.label, Mapping):
+            return [(key, fields.text(value)) for key, value in self.label.items()]
+        pairs = [
+            text.partition("=")
+            for text in ([self.label] if isinstance(self.label, str) else self.label or ())
+        ]
+        for key, has_value, _ in pairs:
+            if not has_value:
+                raise InvalidJobError(f"The label {key!r} has no value. Write it like team=red.")
+        return [(key, value) for key, _, value in pairs]
 
     @property
     def is_everything(self) -> bool:
-        return self == Selection(history=self.history)
+        by_place = (self.dag_id, self.run_id, self.map_index, self.group)
+        return self.names_whole_groups and by_place == (None, None, None, None)
 
     @property
     def names_single_jobs(self) -> bool:
         return (self.job_id, self.index, self.name) != (None, None, None)
 
     @property
-    def names_whole_groups(self) -> bool:
-        return self.task_id is None and self.submission is None and not self.names_single_jobs
+    def looks_at_jobs(self) -> bool:
+        return self.names_single_jobs or any((self.state, self.cause, self.node, self.label, self.text))
 
-    def subgroup_of(self, submission: Submission) -> str | None:
-        """Return the group inside a graph that `group` names. With `task_id`, it needs no prefix."""
-        if self.group is None or submission.shape is not Shape.GRAPH:
-            return None
-        inside = self.group.removeprefix(f"{submission.task.task_id}.")
-        return inside if inside != self.group or self.task_id or self.submission else None
+    @property
+    def names_whole_groups(self) -> bool:
+        return (self.task_id, self.submission) == (None, None) and not self.backend and not self.looks_at_jobs
+
+    @property
+    def graph_groups(self) -> dict[str | None, str]:
+        """Return each reading of `group` as one inside a graph, by its task's id. None is any task."""
+        if self.group is None:
+            return {}
+        dots = [at for at, character in enumerate(self.group) if character == "."]
+        readings: dict[str | None, str] = {self.group[:at]: self.group[at + 1 :] for at in dots}
+        # With its task given otherwise, the group needs no prefix.
+        return readings | ({None: self.group} if self.task_id or self.submission else {})

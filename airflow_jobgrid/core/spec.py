@@ -113,8 +113,11 @@ class JobSpec:
             **resources,
         )
 
+    def asks_for_spot(self, attempt: int) -> bool:
+        return self.spot and self.retry.allows_spot(attempt)
+
     def for_attempt(self, number: int, *, raised_memory: int | None) -> JobSpec:
-        spot = self.spot and self.retry.allows_spot(number)
+        spot = self.asks_for_spot(number)
         if spot == self.spot and raised_memory is None:
             return self
         return dataclasses.replace(self, spot=spot, memory=raised_memory or self.memory)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.announcements import Audience
-from airflow_jobgrid.core.capacity import total_cost
+from airflow_jobgrid.core.costs import Usage
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.plan import Shape
 from airflow_jobgrid.core.states import GroupState
@@ -69,9 +69,6 @@ class Counts(NamedTuple):
 
     def as_row(self) -> dict[str, int]:
         return {"n_jobs": self.total, **{f"n_{state}": count for state, count in self._asdict().items()}}
-
-    def plus(self, other: Counts) -> Counts:
-        return Counts(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class Stop(StrEnum):
@@ -147,7 +144,9 @@ class Submission:
     task_end: str | None  # Airflow's state, once no retry is to follow
     audience: Audience
     announced: bool
-    cost: float | None
+    keeps_successes: bool  # whether someone asked to rerun only its failed jobs
+    usage: Usage
+    is_priced: bool
     revision: int  # grows with every change to its jobs or their logs
     submitted_at: float
     completed_at: float | None
@@ -192,4 +191,5 @@ class Submission:
 def totals(submissions: Sequence[Submission]) -> dict[str, Any]:
     """Return the counts and the cost of submissions together, as fields of a row."""
     counts = Counts.sum(submission.counts for submission in submissions)
-    return {**counts.as_row(), "cost": total_cost(submission.cost for submission in submissions)}
+    usage = Usage.sum(submission.usage for submission in submissions)
+    return counts.as_row() | usage.as_row(is_priced=any(submission.is_priced for submission in submissions))

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_jobgrid.core.costs import Usage
 from airflow_jobgrid.core.submissions import Submission
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import attempts, jobs
+
+USAGE_SUMS = [sa.func.sum(attempts.c[name]) for name in Usage._fields]
 
 
 class Attempt(NamedTuple):

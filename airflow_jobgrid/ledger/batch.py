@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_jobgrid.core import lifecycle
-from airflow_jobgrid.core.capacity import cost_of
+from airflow_jobgrid.core.costs import Usage
 from airflow_jobgrid.core.events import Event
 from airflow_jobgrid.core.lifecycle import Change, EndedAttempt, JobRecord
 from airflow_jobgrid.core.states import FINISHED, JobState
@@ -44,11 +44,13 @@ _CHILDREN = rows.SELECT_JOBS.where(
         )
     ),
 )
+_BACKEND = sa.select(submissions.c.backend).where(submissions.c.id == sa.bindparam("id"))
 _ADD_TO_COUNTS = (
     submissions.update()
     .where(submissions.c.id == sa.bindparam("row_id"))
     .values(revision=submissions.c.revision + 1)
     .values({f"n_{state}": submissions.c[f"n_{state}"] + sa.bindparam(f"more_{state}") for state in JobState})
+    .values({name: submissions.c[name] + sa.bindparam(f"more_{name}") for name in Usage._fields})
 )
 
 
@@ -57,7 +59,7 @@ class Tally:
     """How a batch changed one submission."""
 
     states: Counter[JobState] = field(default_factory=Counter)
-    cost: float = 0.0
+    usage: list[Usage] = field(default_factory=list)
 
 
 class JobBatch:
@@ -68,7 +70,7 @@ class JobBatch:
         self._events: list[dict[str, Any]] = []
         self._attempts: list[dict[str, Any]] = []
         self._tallies: dict[int, Tally] = defaultdict(Tally)
-        self._rates: dict[int, Mapping[str, float]] = {}
+        self._rates: dict[int, Mapping[str, Any]] = {}
 
     def hold(self, job: JobRecord) -> None:
         """Take a record that the caller knows to be up to date, which saves reading it."""
@@ -104,9 +106,8 @@ class JobBatch:
         tx.insert(events, self._events)
         for submission_id, tally in self._tallies.items():
             more = {f"more_{state}": tally.states[state] for state in JobState}
+            more |= {f"more_{name}": amount for name, amount in Usage.sum(tally.usage)._asdict().items()}
             tx.execute(_ADD_TO_COUNTS, {"row_id": submission_id, **more})
-            if tally.cost:
-                rows.update_submission(tx, submission_id, cost=submissions.c.cost + tally.cost)
         return self._tallies
 
     def _note(self, job: JobRecord, before: JobState, change: Change | None) -> bool:
@@ -135,6 +136,12 @@ class JobBatch:
 
     def _note_attempt(self, job: JobRecord, attempt: EndedAttempt) -> None:
         outcome, held, result = attempt
+        spot = self._tx.spec(job.description).asks_for_spot(job.attempts)
+        seconds = 0 if outcome.started_at is None else outcome.ended_at - outcome.started_at
+        usage = Usage.of(held, seconds, self._rates_of(job.submission_id), spot=spot)
+        job.cost += usage.cost
+        job.core_hours += usage.core_hours
+        self._tallies[job.submission_id].usage.append(usage)
         self._attempts.append(
             {
                 "job_id": job.id,
@@ -150,12 +157,14 @@ class JobBatch:
                 "exit_code": outcome.exit_code,
                 "message": outcome.message,
                 "result": result,
+                "spot": spot,
+                **usage._asdict(),
             }
         )
-        if job.submission_id not in self._rates:
-            backend = rows.get_submission(self._tx, job.submission_id).backend
-            self._rates[job.submission_id] = backend.get("rates", {})
-        if (rates := self._rates[job.submission_id]) and outcome.started_at is not None:
-            cost = cost_of(held, max(0.0, outcome.ended_at - outcome.started_at), rates)
-            job.cost = (job.cost or 0.0) + cost
-            self._tallies[job.submission_id].cost += cost
+
+    def _rates_of(self, submission_id: int) -> Mapping[str, Any]:
+        if submission_id not in self._rates:
+            self._rates[submission_id] = (
+                self._tx.execute(_BACKEND, {"id": submission_id}).scalar_one().get("rates", {})
+            )
+        return self._rates[submission_id]

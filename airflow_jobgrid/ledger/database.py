@@ -54,6 +54,9 @@ class Transaction:
         if rows:
             self.execute(table.update().where(table.c.id == sa.bindparam("row_id")), rows)
 
+    def round_up(self, number: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+        return engines.round_up(self.connection, number)
+
     def log_event(self, kind: EventKind, message: str | None = None, **about: int | str) -> None:
         self.execute(schema.events.insert(), {"at": self.now, "kind": kind, "message": message, **about})
 

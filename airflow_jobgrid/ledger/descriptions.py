@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 
 import sqlalchemy as sa
 
 from airflow_jobgrid.core.spec import JobSpec
-from airflow_jobgrid.ledger.schema import descriptions
+from airflow_jobgrid.ledger.schema import descriptions, labels
 
 _MOST_CACHED_BYTES = 48 * 2**20
 _BYTES_PER_SPEC = 4096
+_PAGE = 5000
 _CONTENT = sa.select(descriptions.c.content).where(descriptions.c.digest == sa.bindparam("digest"))
+
+
+def store(connection: sa.Connection, contents: Mapping[str, str]) -> None:
+    """Store those descriptions that are new, with their labels apart, for filters to find."""
+    digests = list(contents)
+    for start in range(0, len(digests), _PAGE):
+        page = digests[start : start + _PAGE]
+        stored = connection.scalars(sa.select(descriptions.c.digest).where(descriptions.c.digest.in_(page)))
+        new = [{"digest": digest, "content": contents[digest]} for digest in set(page).difference(stored)]
+        new_labels = [
+            {"digest": row["digest"], "key": key, "value": value}
+            for row in new
+            for key, value in json.loads(row["content"]).get("labels", {}).items()
+        ]
+        for table, rows in ((descriptions, new), (labels, new_labels)):
+            if rows:
+                connection.execute(table.insert(), rows)
 
 
 class SpecCache:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 import time
 from importlib.util import find_spec
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -48,6 +49,12 @@ def begin_reading(connection: sa.Connection) -> None:
 def begin_writing(connection: sa.Connection) -> None:
     is_sqlite = connection.dialect.name == "sqlite"
     connection.exec_driver_sql("BEGIN IMMEDIATE" if is_sqlite else _BEGIN_WRITING_ON_POSTGRESQL)
+
+
+def round_up(connection: sa.Connection, number: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+    """Not every build of SQLite has `ceil`. Its stand-in is right from -1 on."""
+    is_sqlite = connection.dialect.name == "sqlite"
+    return sa.cast(number + 0.999999999, sa.Integer) if is_sqlite else sa.func.ceil(number)
 
 
 def _create_for_postgresql(url: sa.URL) -> sa.Engine:

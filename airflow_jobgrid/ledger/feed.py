@@ -10,12 +10,13 @@ import sqlalchemy as sa
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.notices import Notice, Topic
 from airflow_jobgrid.core.submissions import Standing
-from airflow_jobgrid.ledger import listings, rows
+from airflow_jobgrid.ledger import rows
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.runs import Cleared
 from airflow_jobgrid.ledger.schema import events, groups, jobs, submissions
+from airflow_jobgrid.ledger.views.events import SELECT_EVENTS, event_row
 
-_SELECT = listings.SELECT_EVENTS.add_columns(
+_SELECT = SELECT_EVENTS.add_columns(
     submissions.c.group_id.label("task_group_id"), jobs.c.subgroup, jobs.c.description
 )
 # What a clear or a retry has replaced no longer says anything about the run.
@@ -52,7 +53,7 @@ def read(
         inside = around(row.task_group_id, row.task_id, row.subgroup)
         return Topic(EventKind(row.kind), *place, inside, labels(row.description), row.state, row.cause)
 
-    return [Notice(row.sequence, row.at, topic(row), listings.event_row(row)) for row in found]
+    return [Notice(row.sequence, row.at, topic(row), event_row(row)) for row in found]
 
 
 def current_in(dag_id: str | None, run_id: str | None, since: float | None) -> list[rows.Condition]:

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_jobgrid.core.plan import Shape
-from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.core.submissions import Submission, totals
 from airflow_jobgrid.ledger import failures
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import attempts, jobs
@@ -47,8 +47,7 @@ def summary(tx: Transaction, submission: Submission) -> dict[str, Any]:
     return {
         "submission": submission.id,
         "state": submission.state.value,
-        **submission.counts.as_row(),
+        **totals([submission]),
         "n_kept": submission.kept,
-        "cost": submission.cost,
         "failed_indices": failures.positions(tx, submission),
     }

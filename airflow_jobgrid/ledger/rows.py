@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_jobgrid.core.announcements import Audience
+from airflow_jobgrid.core.costs import Usage
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.groups import Ending, Group, GroupDefinition, GroupKey, Stint, Verdict
 from airflow_jobgrid.core.lifecycle import JobRecord
@@ -18,6 +19,7 @@ from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import groups, jobs, submissions
 
 AnyRow = Any  # SQLAlchemy 2.0 and 2.1 disagree on how to spell a row's type.
+Row = dict[str, Any]
 Condition = sa.ColumnElement[bool] | sa.TextClause
 
 JOB_FIELDS = [field.name for field in dataclasses.fields(JobRecord)]
@@ -105,7 +107,9 @@ def _as_submission(row: AnyRow) -> Submission:
         task_end=row.task_end,
         audience=Audience(row.webhook, row.markers),
         announced=row.announced,
-        cost=row.cost,
+        keeps_successes=row.keeps_successes,
+        usage=Usage(*(getattr(row, name) for name in Usage._fields)),
+        is_priced=row.is_priced,
         revision=row.revision,
         submitted_at=row.submitted_at,
         completed_at=row.completed_at,

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from airflow_jobgrid.core.costs import Usage
 from airflow_jobgrid.core.states import JobState
 
 # The prefix lets the ledger share a database, even a schema, with Airflow.
@@ -49,6 +50,15 @@ targets = sa.Table(
     _required("lease_token", sa.BigInteger, "0"),
     _required("lease_expires_at", sa.Double, "0"),
     sa.Column("waiting", sa.Text),
+    sa.Column("error", sa.Text),
+)
+
+controllers = sa.Table(
+    "jobgrid_controller",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    _required("started_at", sa.Double),
+    _required("seen_at", sa.Double),
     sa.Column("error", sa.Text),
 )
 
@@ -116,7 +126,9 @@ submissions = sa.Table(
     sa.Column("webhook", sa.Text),
     sa.Column("markers", sa.Text),
     _required("announced", sa.Boolean),
-    sa.Column("cost", sa.Double),
+    _required("keeps_successes", sa.Boolean),
+    _required("is_priced", sa.Boolean),
+    *(_required(name, sa.Double, "0") for name in Usage._fields),
     _required("revision", sa.BigInteger, "0"),
     _required("submitted_at", sa.Double),
     sa.Column("completed_at", sa.Double),
@@ -132,6 +144,15 @@ descriptions = sa.Table(
     metadata,
     sa.Column("digest", sa.Text, primary_key=True),
     _required("content", sa.Text),
+)
+
+labels = sa.Table(
+    "jobgrid_label",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    _required("value", sa.Text),
+    sa.Index("jobgrid_label_key", "key"),
 )
 
 jobs = sa.Table(
@@ -161,7 +182,8 @@ jobs = sa.Table(
     _required("failures", sa.Integer, "0"),
     _required("interruptions", sa.Integer, "0"),
     sa.Column("raised_memory", sa.BigInteger),
-    sa.Column("cost", sa.Double),
+    _required("cost", sa.Double, "0"),
+    _required("core_hours", sa.Double, "0"),
     sa.Column("handle", sa.Text),
     sa.Column("node", sa.Text),
     sa.Column("launched_at", sa.Double),
@@ -207,6 +229,8 @@ attempts = sa.Table(
     sa.Column("exit_code", sa.Integer),
     sa.Column("message", sa.Text),
     sa.Column("result", sa.Text),
+    _required("spot", sa.Boolean),
+    *(_required(name, sa.Double) for name in Usage._fields),
 )
 
 logs = sa.Table(

@@ -1,4 +1,4 @@
-"""Finding what a `Selection` names."""
+"""A `Selection` as SQL. Conditions on jobs are for queries on `JOBS`, which joins each to its submission."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_jobgrid.core.plan import Shape
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Standing, Submission
 from airflow_jobgrid.ledger import rows
 from airflow_jobgrid.ledger.database import Transaction
-from airflow_jobgrid.ledger.schema import groups, jobs, submissions
+from airflow_jobgrid.ledger.schema import groups, jobs, labels, submissions
+
+JOBS = submissions.join(jobs, jobs.c.submission_id == submissions.c.id)
 
 
 class Match(NamedTuple):
@@ -19,42 +22,95 @@ class Match(NamedTuple):
 
     submission: Submission
     narrowed_by: Sequence[rows.Condition]
+    graph_group: str | None = None
 
     @property
     def conditions(self) -> list[rows.Condition]:
         return [jobs.c.submission_id == self.submission.id, *self.narrowed_by]
 
 
-def matches(tx: Transaction, wanted: Selection) -> list[Match]:
-    conditions = equal(submissions, dag_id=wanted.dag_id, run_id=wanted.run_id, task_id=wanted.task_id)
-    conditions += equal(submissions, map_index=wanted.map_index, id=wanted.submission)
-    if wanted.job_id is not None:
-        conditions.append(
-            submissions.c.id.in_(sa.select(jobs.c.submission_id).where(jobs.c.id == wanted.job_id))
-        )
-    elif not wanted.history and wanted.submission is None:
-        conditions.append(submissions.c.standing != Standing.SUPERSEDED)
-    narrowed_by = equal(jobs, id=wanted.job_id, position=wanted.index, name=wanted.name)
-    candidates = rows.find_submissions(tx, *conditions)
-    if wanted.group is None:
-        return [Match(submission, narrowed_by) for submission in candidates]
-
-    group_ids = set(tx.execute(rows.subtree(*group_conditions(wanted))).scalars())
-    found = []
-    for submission in candidates:
-        if submission.group_id in group_ids or submission.task.task_id == wanted.group:
+def matches(tx: Transaction, wanted: Selection, *conditions: rows.Condition) -> list[Match]:
+    group_ids = set(tx.execute(rows.subtree(*group_conditions(wanted))).scalars()) if wanted.group else set()
+    narrowed_by, readings, found = _job_filters(wanted), wanted.graph_groups, []
+    for submission in rows.find_submissions(tx, *submission_conditions(wanted), *conditions):
+        if wanted.group in {None, submission.task.task_id} or submission.group_id in group_ids:
             found.append(Match(submission, narrowed_by))
-        elif subgroup := wanted.subgroup_of(submission):
-            is_inside = sa.func.substr(jobs.c.subgroup + ".", 1, len(subgroup) + 1) == f"{subgroup}."
-            found.append(Match(submission, [*narrowed_by, is_inside]))
+        else:
+            name = readings.get(submission.task.task_id) or readings[None]
+            found.append(Match(submission, [*narrowed_by, _is_in_graph_group(name)], name))
     return found
 
 
-def group_conditions(wanted: Selection) -> list[rows.Condition]:
-    return equal(
-        groups, dag_id=wanted.dag_id, run_id=wanted.run_id, name=wanted.group, map_index=wanted.map_index
+def submission_conditions(wanted: Selection) -> list[rows.Condition]:
+    """Match the submissions that may hold selected jobs."""
+    conditions = _in_place(submissions, wanted) + equal(
+        submissions, task_id=wanted.task_id, id=wanted.submission
     )
+    if wanted.job_id is not None:
+        holder = sa.select(jobs.c.submission_id).where(jobs.c.id == wanted.job_id).correlate(None)
+        conditions.append(submissions.c.id.in_(holder))
+    elif not wanted.history and wanted.submission is None:
+        conditions.append(submissions.c.standing != Standing.SUPERSEDED)
+    if wanted.backend:
+        conditions.append(_starts_with(submissions.c.target + "/", f"{wanted.backend}/"))
+    if wanted.since is not None:
+        conditions.append(submissions.c.completed_at.is_(None) | (submissions.c.completed_at >= wanted.since))
+    if wanted.group is not None:
+        is_graph = submissions.c.shape == Shape.GRAPH
+        if None not in wanted.graph_groups:
+            is_graph &= submissions.c.task_id.in_(list(wanted.graph_groups))
+        conditions.append(_is_wholly_in_group(wanted) | is_graph)
+    return conditions
+
+
+def job_conditions(wanted: Selection) -> list[rows.Condition]:
+    conditions = [*submission_conditions(wanted), *_job_filters(wanted)]
+    if wanted.group is not None:
+        in_graphs = [
+            _is_in_graph_group(name) & (sa.true() if task_id is None else submissions.c.task_id == task_id)
+            for task_id, name in wanted.graph_groups.items()
+        ]
+        conditions.append(sa.or_(_is_wholly_in_group(wanted), *in_graphs))
+    return conditions
+
+
+def group_conditions(wanted: Selection) -> list[rows.Condition]:
+    conditions = _in_place(groups, wanted) + equal(groups, name=wanted.group)
+    if wanted.since is not None:
+        conditions.append(groups.c.closed_at.is_(None) | (groups.c.closed_at >= wanted.since))
+    return conditions
 
 
 def equal(table: sa.Table, **wanted: object) -> list[rows.Condition]:
     return [table.c[name] == value for name, value in wanted.items() if value is not None]
+
+
+def _in_place(table: sa.Table, wanted: Selection) -> list[rows.Condition]:
+    allowed = [] if wanted.allowed_dags is None else [table.c.dag_id.in_(wanted.allowed_dags)]
+    return [*equal(table, dag_id=wanted.dag_id, run_id=wanted.run_id, map_index=wanted.map_index), *allowed]
+
+
+def _job_filters(wanted: Selection) -> list[rows.Condition]:
+    found = equal(jobs, id=wanted.job_id, position=wanted.index, name=wanted.name, node=wanted.node or None)
+    for column, values in ((jobs.c.state, wanted.states), (jobs.c.cause, wanted.causes)):
+        found += [column.in_(values)] if values else []
+    for key, value in wanted.labels:
+        labelled = sa.select(labels.c.digest).where(labels.c.key == key, labels.c.value == value)
+        found.append(jobs.c.description.in_(labelled.correlate(None)))
+    if wanted.text:
+        texts = (jobs.c.name, jobs.c.item, jobs.c.message)
+        found.append(sa.or_(*(column.icontains(wanted.text, autoescape=True) for column in texts)))
+    return found
+
+
+def _is_wholly_in_group(wanted: Selection) -> sa.ColumnElement[bool]:
+    is_below = submissions.c.group_id.in_(rows.subtree(*group_conditions(wanted)))
+    return is_below | (submissions.c.task_id == wanted.group)
+
+
+def _is_in_graph_group(name: str) -> sa.ColumnElement[bool]:
+    return _starts_with(jobs.c.subgroup + ".", f"{name}.")
+
+
+def _starts_with(text: sa.ColumnElement[str], prefix: str) -> sa.ColumnElement[bool]:
+    return sa.func.substr(text, 1, len(prefix)) == prefix  # On SQLite, LIKE ignores case.

@@ -11,15 +11,17 @@ import sqlalchemy as sa
 
 from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.carryover import EarlierJob, Fate, carry_over
+from airflow_jobgrid.core.costs import Usage
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.groups import GroupDefinition, Stint
 from airflow_jobgrid.core.plan import Plan
 from airflow_jobgrid.core.states import GroupState, JobState
 from airflow_jobgrid.core.submissions import Policy, Standing, Stop, Submission, Succession, TaskKey, Try
-from airflow_jobgrid.ledger import announcing, groups, queue, rows, settling, targets
+from airflow_jobgrid.ledger import announcing, descriptions, groups, queue, rows, settling, targets
+from airflow_jobgrid.ledger.attempts import USAGE_SUMS
 from airflow_jobgrid.ledger.batch import Tally
 from airflow_jobgrid.ledger.database import Transaction, pages
-from airflow_jobgrid.ledger.schema import dependencies, descriptions, jobs, submissions
+from airflow_jobgrid.ledger.schema import attempts, dependencies, jobs, submissions
 
 Carried = Mapping[int, tuple[EarlierJob, Fate]]
 
@@ -80,7 +82,8 @@ def submit(tx: Transaction, request: Request) -> Submission:
 
 def _carries_over(previous: Submission, request: Request) -> bool:
     succession = previous.succession(request.owner)
-    resumes = succession is Succession.CLEAR and request.resume and previous.task_end != "success"
+    is_wished = previous.keeps_successes or (request.resume and previous.task_end != "success")
+    resumes = succession is Succession.CLEAR and is_wished
     same_place = _placement(previous.backend) == _placement(request.backend)
     return (succession is Succession.RETRY or resumes) and same_place and previous.shape is request.plan.shape
 
@@ -106,7 +109,8 @@ def _insert_submission(tx: Transaction, request: Request, group_id: int | None) 
         last_try=request.owner.try_number > request.owner.max_tries or not request.policy.wait,
         confirmed=True,
         announced=bool(request.slot),  # What is submitted through the hook is not a job task.
-        cost=0.0 if request.backend.get("rates") else None,
+        keeps_successes=False,
+        is_priced=bool(request.backend.get("rates")),
         submitted_at=tx.now,
     )
     submission_id: int = tx.execute(insert.returning(submissions.c.id)).scalar_one()
@@ -145,7 +149,7 @@ def _supersede(tx: Transaction, previous: Submission, successor_id: int, carried
 
 def _insert_jobs(tx: Transaction, request: Request, submission_id: int, carried: Carried) -> None:
     plan = request.plan
-    _store_descriptions(tx, plan)
+    descriptions.store(tx.connection, plan.descriptions)
     edges = [(parent, child) for child, job in enumerate(plan.jobs) for parent in job.parents]
     tx.insert(dependencies, ({"submission_id": submission_id, "parent": p, "child": c} for p, c in edges))
     parents = {parent for parent, _ in edges}
@@ -194,23 +198,10 @@ def _insert_jobs(tx: Transaction, request: Request, submission_id: int, carried:
     _recount(tx, submission_id)
 
 
-def _store_descriptions(tx: Transaction, plan: Plan) -> None:
-    for page in pages(plan.descriptions):
-        stored = set(
-            tx.execute(sa.select(descriptions.c.digest).where(descriptions.c.digest.in_(page))).scalars()
-        )
-        tx.insert(
-            descriptions, ({"digest": d, "content": plan.descriptions[d]} for d in page if d not in stored)
-        )
-
-
 def _recount(tx: Transaction, submission_id: int) -> None:
-    found = tx.execute(
-        sa.select(jobs.c.state, sa.func.count().label("jobs"), sa.func.sum(jobs.c.cost).label("cost"))
-        .where(jobs.c.submission_id == submission_id)
-        .group_by(jobs.c.state)
-    ).all()
-    counts = dict.fromkeys(rows.COUNT_COLUMNS, 0) | {f"n_{row.state}": row.jobs for row in found}
-    cost = sum(row.cost or 0.0 for row in found)
-    is_priced = submissions.c.cost.is_not(None)
-    rows.update_submission(tx, submission_id, **counts, cost=cost or sa.case((is_priced, 0.0)))
+    is_ours = jobs.c.submission_id == submission_id
+    found = tx.execute(sa.select(jobs.c.state, sa.func.count()).where(is_ours).group_by(jobs.c.state))
+    counts = dict.fromkeys(rows.COUNT_COLUMNS, 0) | {f"n_{state}": number for state, number in found}
+    used = sa.select(*USAGE_SUMS).join_from(jobs, attempts, attempts.c.job_id == jobs.c.id).where(is_ours)
+    usage = Usage(*(amount or 0.0 for amount in tx.execute(used).one()))
+    rows.update_submission(tx, submission_id, **counts, **usage._asdict())

@@ -7,8 +7,9 @@ from pathlib import Path
 import psutil
 
 from airflow_jobgrid.core.selection import Selection
-from airflow_jobgrid.ledger import listings
 from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.views import groups as group_views
+from airflow_jobgrid.ledger.views import jobs as job_views
 from scripts.local_airflow import DagRun, is_alive, wait_until
 
 DAGS = Path(__file__).parent / "dags"
@@ -40,10 +41,10 @@ class Scenario(DagRun):
         (self.scratch / name).touch()
 
     def jobs(self, **filters):
-        return self._rows(listings.job_rows, filters)
+        return self._rows(job_views.listed, filters)
 
     def groups(self):
-        rows = self._rows(listings.group_rows, {})
+        rows = self._rows(group_views.listed, {})
         return {
             row["group"] + (f"[{row['map_index']}]" if row["map_index"] >= 0 else ""): row for row in rows
         }

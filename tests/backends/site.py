@@ -12,8 +12,9 @@ from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Stop, TaskKey, Try
 from airflow_jobgrid.execution.following import Follower
 from airflow_jobgrid.execution.waiting import poll
-from airflow_jobgrid.ledger import attempts, listings, logs, results, rows, settling, submitting
+from airflow_jobgrid.ledger import attempts, logs, results, rows, settling, submitting
 from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.views import jobs as job_views
 from scripts.local_airflow import wait_until
 from tests.support.fakes import FakeAirflow
 
@@ -77,7 +78,7 @@ class Task:
     @property
     def jobs(self):
         with self._ledger.read() as tx:
-            return list(listings.job_rows(tx, Selection(submission=self._id)))
+            return list(job_views.listed(tx, Selection(submission=self._id)))
 
     @property
     def causes(self):

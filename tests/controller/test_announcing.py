@@ -11,7 +11,9 @@ from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import Cause
 from airflow_jobgrid.exceptions import JobCancelledError
 from airflow_jobgrid.execution.concluding import conclude_jobs
-from airflow_jobgrid.ledger import groups, listings, ownership, schema
+from airflow_jobgrid.ledger import groups, ownership, schema
+from airflow_jobgrid.ledger.views import events as event_views
+from airflow_jobgrid.ledger.views import health
 from tests.support.grid import group
 from tests.support.plans import array, single
 
@@ -113,7 +115,7 @@ def test_each_ancestor_that_has_a_webhook_is_announced_once_its_jobs_have_stoppe
     grid.end(0, Cause.CANCELLED)
     grid.write(groups.close, 1, {("t", -1): "failed"})
     assert hooks(grid) == [("a.b.c", "failed"), ("a", "failed")]
-    kinds = [event["kind"] for event in grid.read(listings.event_rows, Selection())]
+    kinds = [event["kind"] for event in grid.read(event_views.listed, Selection())]
     assert kinds.count("group_finished") == 3
 
 
@@ -138,7 +140,7 @@ def test_a_group_finishes_at_the_url_where_it_started(grid):
     grid.end(task="a")
     grid.end(task="b")
     grid.write(groups.close, 1, {("a", -1): "success", ("b", -1): "success"})
-    assert [row["destination"] for row in grid.read(listings.delivery_rows, None, None)] == [
+    assert [row["destination"] for row in grid.read(health.delivery_rows, None, None)] == [
         "file:///first"
     ] * 2
 

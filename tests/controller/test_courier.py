@@ -9,7 +9,8 @@ from airflow_jobgrid.controller.courier import Courier
 from airflow_jobgrid.core.announcements import GIVE_UP_SECONDS, Channel
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.submissions import TaskKey
-from airflow_jobgrid.ledger import listings, outbox
+from airflow_jobgrid.ledger import outbox
+from airflow_jobgrid.ledger.views import health
 from scripts.local_airflow import wait_until
 from tests.support.receiver import SECRET, Receiver
 from tests.support.s3 import Bucket, S3Server
@@ -31,7 +32,7 @@ def deliver(grid, after=0):
     courier = Courier(grid.ledger, grid.airflow)
     courier.start_due()
     courier.wait(60)
-    return grid.read(listings.delivery_rows, None, None)
+    return grid.read(health.delivery_rows, None, None)
 
 
 def test_a_webhook_is_retried_with_backoff_under_one_id_until_it_is_accepted(grid, receiver):

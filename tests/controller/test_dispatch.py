@@ -1,5 +1,6 @@
 from airflow_jobgrid.core.selection import Selection
-from airflow_jobgrid.ledger import listings, steering, targets
+from airflow_jobgrid.ledger import steering, targets
+from airflow_jobgrid.ledger.views import health
 from tests.support.grid import TARGET
 from tests.support.plans import array, single
 
@@ -45,7 +46,7 @@ def test_a_dag_can_lower_a_ceiling_but_not_raise_it(grid):
     assert grid.jobs("message") == [None] * 2 + ["waiting for capacity: jobs 2 of 2 in use"] * 3
     grid.submit(single(), "modest", pool={"capacity": {"jobs": 1}})
     grid.end(0)
-    (row,) = grid.read(listings.target_rows)
+    (row,) = grid.read(health.target_rows)
     assert (row["capacity"], row["in_use"]["jobs"], row["queued"]) == ({"jobs": "1"}, "1", 4)
 
 

@@ -2,7 +2,8 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_jobgrid.core.capacity import Capacity, Rates
+from airflow_jobgrid.core.capacity import Capacity
+from airflow_jobgrid.core.costs import Rates
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.job import JobFields, Mount, Retry, Secret
 from airflow_jobgrid.core.quantities import parse_cpu, parse_duration, parse_size

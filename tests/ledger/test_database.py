@@ -14,9 +14,10 @@ from alembic.script import ScriptDirectory
 from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
 from airflow_jobgrid.core.events import EventKind
 from airflow_jobgrid.core.selection import Selection
-from airflow_jobgrid.ledger import failures, listings, migrations, queue, schema
+from airflow_jobgrid.ledger import failures, migrations, queue, schema
 from airflow_jobgrid.ledger.batch import JobBatch
 from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.views import events as event_views
 from tests.support.grid import TARGET, Grid
 from tests.support.plans import array
 
@@ -119,7 +120,7 @@ def test_a_reader_of_the_event_log_skips_nothing_that_concurrent_writers_add(gri
         writers = [threads.submit(write, pause) for pause in (0, 0.002, 0.01)]
         while not is_last_look:
             is_last_look = all(writer.done() for writer in writers)
-            seen += [event["sequence"] for event in grid.read(listings.event_rows, Selection(), seen[-1])]
+            seen += [event["sequence"] for event in grid.read(event_views.listed, Selection(), seen[-1])]
     assert seen == list(range(46))
 
 

@@ -8,8 +8,10 @@ from airflow_jobgrid.core.job import Retry
 from airflow_jobgrid.core.outcome import Outcome, Progress
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import FINISHED, Cause, Phase
-from airflow_jobgrid.ledger import listings, rows, settling
+from airflow_jobgrid.ledger import rows, settling
 from airflow_jobgrid.ledger.batch import JobBatch
+from airflow_jobgrid.ledger.views import events as event_views
+from airflow_jobgrid.ledger.views import groups as group_views
 from tests.support.grid import group
 from tests.support.plans import array, graph
 
@@ -64,10 +66,10 @@ def test_events_twice_late_and_out_of_order_keep_counts_true_and_finished_jobs_f
             break
     assert len(finished) == 16
 
-    log = grid.read(listings.event_rows, Selection())
+    log = grid.read(event_views.listed, Selection())
     endings = [(e["job_id"], e["kind"]) for e in log if e["kind"].removeprefix("job_") in FINISHED]
     assert sorted(endings) == sorted((job.id, f"job_{job.state}") for job in finished.values())
-    (row,) = grid.read(listings.group_rows, Selection(group="g"))
+    (row,) = grid.read(group_views.listed, Selection(group="g"))
     assert Counter({s: row[f"n_{s}"] for s in FINISHED}) == Counter(job.state for job in finished.values())
     grid.write(apply, pool)
-    assert grid.read(listings.event_rows, Selection()) == log
+    assert grid.read(event_views.listed, Selection()) == log

@@ -4,7 +4,9 @@ from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.job import Retry
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import Cause, JobState
-from airflow_jobgrid.ledger import listings, results
+from airflow_jobgrid.ledger import results
+from airflow_jobgrid.ledger.views import events as event_views
+from airflow_jobgrid.ledger.views import jobs as job_views
 from tests.support.grid import group
 from tests.support.plans import array, graph, single
 
@@ -80,7 +82,11 @@ def test_selections_find_exactly_what_they_name(grid):
         ({"job_id": 5}, [5]),
     ]:
         assert grid.jobs("id", **selection) == ids
-    assert [row["id"] for row in grid.read(listings.job_rows, Selection(), JobState.QUEUED, 3)] == [1, 2, 3]
+    assert [row["id"] for row in grid.read(job_views.listed, Selection(state=JobState.QUEUED), 3)] == [
+        1,
+        2,
+        3,
+    ]
     assert grid.cancel(group="b.p") == 2
     assert grid.groups("n_cancelled") == {"g": 2, "g.in": 2, "b.p": 2, "b.p.q": 1, "b.pq": 0}
 
@@ -111,11 +117,11 @@ def test_events_tell_a_jobs_story_in_order(grid):
     grid.tick()
     grid.cancel(group="g")
     grid.tick()
-    events = grid.read(listings.event_rows, Selection(group="g"))
+    events = grid.read(event_views.listed, Selection(group="g"))
     assert " ".join(event["kind"] for event in events) == (
         "submitted job_launched job_started group_cancelled cancel_requested "
         "job_stopping job_cancelled completed"
     )
-    assert grid.read(listings.event_rows, Selection(group="g"), events[2]["sequence"], 2) == events[3:5]
-    of_job = grid.read(listings.event_rows, Selection(job_id=1))
+    assert grid.read(event_views.listed, Selection(group="g"), events[2]["sequence"], 2) == events[3:5]
+    of_job = grid.read(event_views.listed, Selection(job_id=1))
     assert of_job == [event for event in events if event["job_id"]]

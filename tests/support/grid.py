@@ -16,8 +16,10 @@ from airflow_jobgrid.core.announcements import Audience
 from airflow_jobgrid.core.groups import GroupDefinition, GroupKey
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Counts, Policy, TaskKey, Try
-from airflow_jobgrid.ledger import listings, logs, rows, schema, steering, submitting, targets
+from airflow_jobgrid.ledger import logs, rows, schema, steering, submitting, targets
 from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.views import groups as group_views
+from airflow_jobgrid.ledger.views import jobs as job_views
 from tests.support.fakes import Clock, FakeAirflow, FakeTarget
 
 TARGET = "local/default"
@@ -114,10 +116,10 @@ class Grid:
         return self.read(rows.get_submission, submission_id)
 
     def jobs(self, column, **selection):
-        return [row[column] for row in self.read(listings.job_rows, Selection(**selection))]
+        return [row[column] for row in self.read(job_views.listed, Selection(**selection))]
 
     def groups(self, column, **selection):
-        return {row["group"]: row[column] for row in self.read(listings.group_rows, Selection(**selection))}
+        return {row["group"]: row[column] for row in self.read(group_views.listed, Selection(**selection))}
 
     def logs(self):
         return self.read(logs.of_job, self.jobs("id")[0])
@@ -129,4 +131,4 @@ class Grid:
                 own = [job for job in jobs if job.submission_id == submission.id]
                 assert submission.counts == Counts(**Counter(job.state for job in own))
                 assert submission.is_complete == (submission.counts.unfinished == 0)
-                assert (submission.cost or 0) == pytest.approx(sum(job.cost or 0 for job in own))
+                assert submission.usage.cost == pytest.approx(sum(job.cost or 0 for job in own))

@@ -31,6 +31,14 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
+        "jobgrid_controller",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.Column("error", sa.Text()),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "jobgrid_group",
         sa.Column("id", Id, nullable=False),
         sa.Column("parent_id", Id),
@@ -100,7 +108,14 @@ def upgrade() -> None:
         sa.Column("webhook", sa.Text()),
         sa.Column("markers", sa.Text()),
         sa.Column("announced", sa.Boolean(), nullable=False),
-        sa.Column("cost", sa.Double()),
+        sa.Column("keeps_successes", sa.Boolean(), nullable=False),
+        sa.Column("is_priced", sa.Boolean(), nullable=False),
+        sa.Column("core_hours", sa.Double(), server_default="0", nullable=False),
+        sa.Column("gib_hours", sa.Double(), server_default="0", nullable=False),
+        sa.Column("gpu_hours", sa.Double(), server_default="0", nullable=False),
+        sa.Column("cpu_cost", sa.Double(), server_default="0", nullable=False),
+        sa.Column("memory_cost", sa.Double(), server_default="0", nullable=False),
+        sa.Column("gpu_cost", sa.Double(), server_default="0", nullable=False),
         sa.Column("revision", sa.BigInteger(), server_default="0", nullable=False),
         sa.Column("submitted_at", sa.Double(), nullable=False),
         sa.Column("completed_at", sa.Double()),
@@ -119,6 +134,14 @@ def upgrade() -> None:
         sa.Column("content", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("digest"),
     )
+    op.create_table(
+        "jobgrid_label",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("digest", "key"),
+    )
+    op.create_index("jobgrid_label_key", "jobgrid_label", ["key"])
     op.create_table(
         "jobgrid_job",
         sa.Column("id", Id, nullable=False),
@@ -144,7 +167,8 @@ def upgrade() -> None:
         sa.Column("failures", sa.Integer(), server_default="0", nullable=False),
         sa.Column("interruptions", sa.Integer(), server_default="0", nullable=False),
         sa.Column("raised_memory", sa.BigInteger()),
-        sa.Column("cost", sa.Double()),
+        sa.Column("cost", sa.Double(), server_default="0", nullable=False),
+        sa.Column("core_hours", sa.Double(), server_default="0", nullable=False),
         sa.Column("handle", sa.Text()),
         sa.Column("node", sa.Text()),
         sa.Column("launched_at", sa.Double()),
@@ -192,6 +216,13 @@ def upgrade() -> None:
         sa.Column("exit_code", sa.Integer()),
         sa.Column("message", sa.Text()),
         sa.Column("result", sa.Text()),
+        sa.Column("spot", sa.Boolean(), nullable=False),
+        sa.Column("core_hours", sa.Double(), nullable=False),
+        sa.Column("gib_hours", sa.Double(), nullable=False),
+        sa.Column("gpu_hours", sa.Double(), nullable=False),
+        sa.Column("cpu_cost", sa.Double(), nullable=False),
+        sa.Column("memory_cost", sa.Double(), nullable=False),
+        sa.Column("gpu_cost", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("job_id", "number"),
     )
     op.create_table(

@@ -1,0 +1,1 @@
+"""What people and their programs read, as rows of plain JSON values."""

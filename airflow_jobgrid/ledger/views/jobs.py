@@ -1,0 +1,145 @@
+"""Jobs: pages of them, and one with its whole history."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.errors import JobGridError, suggest
+from airflow_jobgrid.core.events import EventKind
+from airflow_jobgrid.core.quantities import format_cpu, format_moment, format_size
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.core.states import LIVE, JobState
+from airflow_jobgrid.ledger import rows, targets, waiting
+from airflow_jobgrid.ledger.database import PAGE, Transaction
+from airflow_jobgrid.ledger.schema import attempts, descriptions, events, jobs, submissions
+from airflow_jobgrid.ledger.selection import JOBS, job_conditions, submission_conditions
+
+SORT_KEYS = {
+    "index": jobs.c.position,
+    "id": jobs.c.id + 0,  # or the planner would walk the whole ledger in the order of its key
+    **{
+        name: jobs.c[name] for name in ("name", "state", "cause", "exit_code", "attempts", "priority", "node")
+    },
+    **{name: jobs.c[name] for name in ("cost", "core_hours", "started_at", "finished_at")},
+}
+NEWEST_TASK_FIRST = "newest"
+
+_SELECT = sa.select(jobs, *submissions.c["run_id", "task_id", "map_index", "is_priced"]).select_from(JOBS)
+
+
+def listed(
+    tx: Transaction, wanted: Selection, limit: int | None = None, offset: int = 0, sort: str | None = None
+) -> Iterator[rows.Row]:
+    """Yield jobs in the order of a key of `SORT_KEYS`, reversed by a `-`, or else task by task."""
+    query = _SELECT.where(*job_conditions(wanted)).order_by(*_order(sort)).limit(limit).offset(offset)
+    by_name = {target.name: target for target in targets.every(tx)}
+    for job in tx.execute(query.execution_options(yield_per=PAGE)):
+        yield _row(job, waiting.explain(job, by_name[job.target], tx.now))
+
+
+def count(tx: Transaction, wanted: Selection) -> int:
+    if wanted.looks_at_jobs or wanted.graph_groups:
+        return tx.execute(
+            sa.select(sa.func.count()).select_from(JOBS).where(*job_conditions(wanted))
+        ).scalar_one()
+    sums = sa.select(*(sa.func.sum(submissions.c[column]) for column in rows.COUNT_COLUMNS))
+    return sum(int(number or 0) for number in tx.execute(sums.where(*submission_conditions(wanted))).one())
+
+
+def in_full(tx: Transaction, job_id: int) -> rows.Row | None:
+    if (job := tx.execute(_SELECT.where(jobs.c.id == job_id)).first()) is None:
+        return None
+    content = sa.select(descriptions.c.content).where(descriptions.c.digest == job.description)
+    ended = tx.execute(
+        sa.select(attempts).where(attempts.c.job_id == job_id).order_by(attempts.c.number)
+    ).all()
+    result = ended[-1].result if job.state == JobState.SUCCEEDED else None
+    reason = waiting.explain(job, targets.get(tx, job.target), tx.now)
+    return _row(job, reason) | {
+        "description": json.loads(tx.execute(content).scalar_one()),
+        "labels": dict(tx.spec(job.description).labels),
+        "waiting": reason,
+        "result": result and json.loads(result),
+        "history": _history(tx, job, [dict(attempt._mapping) for attempt in ended]),
+    }
+
+
+def _order(sort: str | None) -> list[Any]:
+    if sort is None or sort == NEWEST_TASK_FIRST:
+        return [submissions.c.id.desc() if sort else submissions.c.id, jobs.c.position]
+    if (key := SORT_KEYS.get(sort.removeprefix("-"))) is None:
+        raise JobGridError(f"Jobs cannot be sorted by {sort!r}. {suggest(sort, SORT_KEYS)}")
+    return [(key.desc() if sort.startswith("-") else key.asc()).nulls_last(), SORT_KEYS["id"]]
+
+
+def _row(job: rows.AnyRow, why_it_waits: str | None) -> rows.Row:
+    return {
+        "id": job.id,
+        "dag_id": job.dag_id,
+        "run_id": job.run_id,
+        "task_id": job.task_id,
+        "map_index": job.map_index,
+        "index": job.position,
+        "name": job.name,
+        "state": job.state,
+        "cause": job.cause,
+        "exit_code": job.exit_code,
+        "attempts": job.attempts,
+        "cost": job.cost if job.is_priced else None,
+        "core_hours": job.core_hours,
+        "message": why_it_waits or job.message,
+        "priority": job.priority,
+        "item": job.item and json.loads(job.item),
+        "target": job.target,
+        "node": job.node,
+        "submission": job.submission_id,
+        "started_at": format_moment(job.started_at),
+        "finished_at": format_moment(job.finished_at),
+    }
+
+
+def _history(tx: Transaction, job: rows.AnyRow, ended: list[dict[str, Any]]) -> list[rows.Row]:
+    live = []
+    if job.state in LIVE:
+        spot = tx.spec(job.description).asks_for_spot(job.attempts)
+        live.append({**job._mapping, "number": job.attempts, "spot": spot, "ended_at": None})
+    ready_times = _times_it_became_ready(tx, job)
+    history = []
+    for attempt in [*ended, *live]:
+        attempt["queued_at"] = max((at for at in ready_times if at <= attempt["launched_at"]), default=None)
+        is_priced = job.is_priced and attempt["ended_at"] is not None
+        history.append(
+            {
+                **{name: attempt[name] for name in ("number", "node", "cause", "exit_code", "message")},
+                **{
+                    f"{step}_at": format_moment(attempt[f"{step}_at"])
+                    for step in ("queued", "launched", "started", "ended")
+                },
+                "cpu": format_cpu(attempt["cpu"]),
+                "memory": format_size(attempt["memory"]) if attempt["memory"] else None,
+                "gpu": attempt["gpu"],
+                "spot": attempt["spot"],
+                "cost": attempt["cpu_cost"] + attempt["memory_cost"] + attempt["gpu_cost"]
+                if is_priced
+                else None,
+            }
+        )
+        ready_times += filter(None, [attempt["ended_at"]])
+    return history
+
+
+def _times_it_became_ready(tx: Transaction, job: rows.AnyRow) -> list[float]:
+    """Return when its task's tries submitted, and when its parents let it go."""
+    submission = rows.get_submission(tx, job.submission_id)
+    tries = rows.find_submissions(tx, *rows.same_task(submission.task, submission.slot))
+    unblocked = sa.select(events.c.at).where(
+        events.c.submission_id.in_([earlier.id for earlier in tries]),
+        events.c.kind == EventKind.JOB_UNBLOCKED,
+        events.c.job_id == job.id,
+    )
+    has_parents = job.name is not None
+    return [*(s.submitted_at for s in tries), *(tx.execute(unblocked).scalars() if has_parents else ())]

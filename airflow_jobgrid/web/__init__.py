@@ -1,0 +1,18 @@
+"""The REST API and the pages inside Airflow's UI."""
+
+from __future__ import annotations
+
+import asyncio
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from starlette.types import Receive, Scope, Send
+
+
+class LazyApp:
+    """Every Airflow process loads the plugin, and only the API server should pay for the application."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        module = await asyncio.to_thread(import_module, f"{__name__}.app")
+        await module.app(scope, receive, send)

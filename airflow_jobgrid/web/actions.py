@@ -1,0 +1,102 @@
+"""The routes that change something. Each leaves the user's name in the event log and Airflow's audit log."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from airflow.api_fastapi.common.dagbag import create_dag_bag
+from airflow.api_fastapi.core_api.datamodels.task_instances import ClearTaskInstancesBody
+from airflow.api_fastapi.core_api.routes.public.task_instances import post_clear_task_instances
+from airflow.models import Log
+from airflow.utils.session import create_session
+from fastapi import APIRouter, Depends, HTTPException
+
+from airflow_jobgrid.core.job import parse_priority
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.ledger import steering
+from airflow_jobgrid.ledger.selection import matches
+from airflow_jobgrid.web import replies, requests
+from airflow_jobgrid.web.access import ACT, SEE, Access, AccessDep, forbidden, refuse_other_sites
+
+router = APIRouter(tags=["Actions"], dependencies=[Depends(refuse_other_sites)])
+
+_dag_bag = cache(create_dag_bag)
+
+
+@router.post("/cancel", response_model=replies.Changed)
+def cancel(body: requests.Cancellation, access: AccessDep) -> Any:
+    """Cancel the matching jobs, and the groups that the filters cover whole."""
+    wanted = _steerable(body, access)
+    with access.ledger.write() as tx:
+        cancelled = steering.cancel(tx, wanted, _actor(access), body.reason)
+    return _audited("cancel", body, access, n_jobs=cancelled)
+
+
+@router.post("/reprioritize", response_model=replies.Changed)
+def reprioritize(body: requests.NewPriority, access: AccessDep) -> Any:
+    """Give the matching unfinished jobs a new priority. Higher runs sooner."""
+    wanted = _steerable(body, access)
+    with access.ledger.write() as tx:
+        changed = steering.reprioritize(tx, wanted, parse_priority(body.priority), _actor(access))
+    return _audited("reprioritize", body, access, n_jobs=changed)
+
+
+@router.post("/rerun-failed", response_model=replies.Rerun)
+def rerun_failed(body: requests.Filters, access: AccessDep) -> Any:
+    """Clear the finished tasks of the matching jobs, and what is downstream, keeping their successes."""
+    wanted = _steerable(body, access)
+    with access.ledger.read() as tx:
+        found = steering.worth_rerunning(tx, wanted)
+    if not found:
+        raise HTTPException(409, "No task here has finished with jobs that failed or were cancelled.")
+    # Before any clear, since a task may be downstream of another and start at once.
+    with access.ledger.write() as tx:
+        steering.keep_successes(tx, found, _actor(access))
+    try:
+        _clear(found, access)
+    except BaseException:
+        with access.ledger.write() as tx:
+            steering.keep_no_successes(tx, found)
+        raise
+    n_jobs = sum(submission.counts.failed + submission.counts.cancelled for submission in found)
+    return _audited("rerun_failed", body, access, n_tasks=len(found), n_jobs=n_jobs)
+
+
+def _steerable(body: requests.Filters, access: Access) -> Selection:
+    wanted = access.confine(body.selection(), ACT)
+    if wanted.allowed_dags is not None:
+        only_seen = replace(wanted, allowed_dags=access.dags(SEE) - set(wanted.allowed_dags))
+        with access.ledger.read() as tx:
+            if not wanted.allowed_dags or (matches(tx, only_seen) and not matches(tx, wanted)):
+                raise forbidden(ACT)
+    return wanted
+
+
+def _clear(submissions: list[Submission], access: Access) -> None:
+    with create_session() as session:
+        for dag_id, run_id in {submission.task[:2] for submission in submissions}:
+            tasks = [s.task for s in submissions if s.task[:2] == (dag_id, run_id)]
+            which = ClearTaskInstancesBody(
+                dry_run=False,
+                only_failed=False,
+                include_downstream=True,
+                dag_run_id=run_id,
+                task_ids=[t.task_id if t.map_index < 0 else (t.task_id, t.map_index) for t in tasks],
+            )
+            post_clear_task_instances(dag_id, _dag_bag(), which, session, access.user)
+
+
+def _actor(access: Access) -> str:
+    return f"user {access.user.get_name()}"
+
+
+def _audited(action: str, body: requests.Filters, access: Access, **outcome: int) -> dict[str, int]:
+    extra = json.dumps(body.model_dump(mode="json", exclude_defaults=True) | outcome)
+    entry = Log(f"jobgrid_{action}", owner=access.user.get_name(), extra=extra, dag_id=body.dag_id)
+    with create_session() as session:
+        session.add(entry)
+    return outcome

@@ -1,0 +1,55 @@
+"""Everything under /jobgrid. No route answers without Airflow's login."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from airflow.api_fastapi.core_api.security import get_user
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from fastapi.staticfiles import StaticFiles
+
+from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError, NoMatchError
+from airflow_jobgrid.ledger.database import OUTAGES
+from airflow_jobgrid.web import actions, jobs, overview
+
+API = "/api/v1"
+
+app = FastAPI(
+    title="airflow-jobgrid",
+    version="1",
+    description="Batch jobs, behind Airflow's login and its permissions on DAGs.",
+    dependencies=[Depends(get_user)],
+    openapi_url=None,
+)
+for module in (jobs, overview, actions):
+    app.include_router(module.router, prefix=API)
+
+_static = StaticFiles(directory=Path(__file__).parent / "static")
+
+
+@app.get(f"{API}/openapi.json", include_in_schema=False)
+def describe(request: Request) -> dict[str, Any]:
+    return app.openapi() | {"servers": [{"url": request.scope["root_path"]}]}
+
+
+@app.get("/static/{path:path}", include_in_schema=False)
+async def static_file(path: str, request: Request) -> Response:
+    response = await _static.get_response(path, request.scope)
+    response.headers["Cache-Control"] = "private, no-cache"  # The modules of two releases must not mix.
+    return response
+
+
+@app.exception_handler(JobGridError)
+def _explain(_request: Request, error: JobGridError) -> Response:
+    status = {LedgerUnreachableError: 503, NoMatchError: 404}.get(type(error), 400)
+    return JSONResponse({"detail": str(error)}, status)
+
+
+def _report_outage(_request: Request, _error: Exception) -> Response:
+    return JSONResponse({"detail": "A database cannot be reached. `airflow jobgrid doctor` says more."}, 503)
+
+
+for outage in OUTAGES:
+    app.add_exception_handler(outage, _report_outage)
