@@ -33,7 +33,8 @@ def pytest_configure(config):
 
 
 def pytest_unconfigure():
-    LocalAirflow(Path(AIRFLOW_HOME, "airflow")).stop_all()
+    for home in Path(AIRFLOW_HOME).glob("airflow*/run"):
+        LocalAirflow(home.parent).stop_all()
     stop_postgres(Path(AIRFLOW_HOME))
     S3Server(Path(AIRFLOW_HOME)).stop()
     stop_cluster(Path(AIRFLOW_HOME))

@@ -125,7 +125,7 @@ def activity(tx: Transaction, wanted: Selection) -> list[rows.Row]:
             jobs.c.state == JobState.RUNNING,
         )
     )
-    levels = [accumulate(series[point] for point in range(_POINTS + 1)) for series in (unfinished, running)]
+    levels = [accumulate([series[point] for point in range(_POINTS + 1)]) for series in (unfinished, running)]
     return [
         {"at": format_moment(start + point * step), "running": busy, "waiting": max(0, total - busy)}
         for point, (total, busy) in enumerate(zip(*levels, strict=True))

@@ -1,0 +1,126 @@
+"""The queries behind the pages of a 100,000-job task, alone in the ledger and among 1,000,000 jobs."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.ledger import schema
+from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.views import events, groups, health, jobs, logs, summaries
+from benchmarks.ledgers import DATABASES, ledger_url
+from tests.support.fakes import Clock
+from tests.support.grid import Grid, group
+from tests.support.plans import array
+
+TARGET = 3.0
+TASK = {"dag_id": "dag", "run_id": "run", "task_id": "big"}
+
+
+def page(sort=jobs.NEWEST_TASK_FIRST, offset=0, **filters):
+    wanted = Selection(**TASK, **filters)
+    return lambda tx: (jobs.count(tx, wanted), list(jobs.listed(tx, wanted, 100, offset, sort)))
+
+
+def queries(count):
+    task, run, job_id = Selection(**TASK), Selection(dag_id="dag", run_id="run"), count // 2
+    return {
+        "first page": page(),
+        "last page": page(offset=count - 100),
+        "failed jobs": page(state="failed"),
+        "by label": page(label="team=red"),
+        "by text": page(text="sample-777"),
+        "sorted by cost": page(sort="-cost"),
+        "sorted by id": page(sort="-id"),
+        "grouped by node": lambda tx: summaries.counts_by(tx, task, "node"),
+        "grouped by label": lambda tx: summaries.counts_by(tx, task, "label:team"),
+        "tree": lambda tx: list(groups.tree(tx, run)),
+        "totals": lambda tx: summaries.totals(tx, task),
+        "failures": lambda tx: summaries.failures(tx, task),
+        "chart": lambda tx: summaries.activity(tx, task),
+        "health": lambda tx: list(health.target_rows(tx, health.dag_ids(tx))),
+        "one job": lambda tx: jobs.in_full(tx, job_id),
+        "its events": lambda tx: list(events.listed(tx, Selection(job_id=job_id), 0, 200)),
+        "its log": lambda tx: logs.read_on(tx, job_id, None, 0),
+    }
+
+
+def run_task(grid, count):
+    """Drive a task to its end through the real controller, with 1% of failures."""
+    plan = array([f"sample-{n}" for n in range(count)], labels={"team": "red"})
+    grid.submit(plan, "big", groups=[group("g", "big")], pool={"rates": {"cpu": 1}})
+    grid.tick()
+    while live := grid.target.live:
+        for n, name in enumerate(live):
+            grid.target.end(name, None if n % 100 else Cause.EXIT_CODE, node=f"node-{n % 50}")
+        grid.tick(1)
+
+
+def copy_to_other_runs(tx, count, copies):
+    """Running them all would take ten times as long, and leave the same rows."""
+    last_event = tx.execute(sa.select(sa.func.max(schema.events.c.sequence))).scalar()
+    for n in range(1, copies + 1):
+        shifts = {"job_id": n * count, "submission_id": n, "group_id": n, "sequence": n * last_event}
+        for table, first, last in (
+            (schema.groups, "id", 1),
+            (schema.submissions, "id", 1),
+            (schema.jobs, "id", count),
+            (schema.attempts, "job_id", count),
+            (schema.events, "sequence", last_event),
+        ):
+            moved = {
+                c.name: c + (shifts | {"id": n * last})[c.name] for c in table.c if c.name in {"id", *shifts}
+            }
+            values = [sa.literal(f"run-{n}") if c.name == "run_id" else moved.get(c.name, c) for c in table.c]
+            tx.execute(
+                table.insert().from_select(table.c.keys(), sa.select(*values).where(table.c[first] <= last))
+            )
+
+
+def measure(ledger, count):
+    if not ledger.is_sqlite:
+        with ledger.write() as tx:
+            tx.execute(sa.text("ANALYZE"))  # as autovacuum would have by then
+
+    def best_of_five(query):
+        seconds = []
+        for _ in range(5):
+            started = time.perf_counter()
+            with ledger.read() as tx:
+                query(tx)
+            seconds.append(time.perf_counter() - started)
+        return min(seconds)
+
+    return {name: best_of_five(query) for name, query in queries(count).items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=100_000)
+    count, worst = parser.parse_args().jobs, 0
+    for database in DATABASES:
+        with (
+            tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-") as folder,
+            ledger_url(database, Path(folder)) as url,
+        ):
+            grid = Grid(Ledger(url, clock=Clock()), Path(folder))
+            run_task(grid, count)
+            alone = measure(grid.ledger, count)
+            grid.write(copy_to_other_runs, count, 9)
+            print(
+                f"{database}: seconds with {count:,} jobs in the ledger, with {10 * count:,}, and the ratio"
+            )
+            for name, seconds in measure(grid.ledger, count).items():
+                print(f"  {name:18}{alone[name]:8.3f}{seconds:8.3f}{seconds / alone[name]:7.2f}")
+                worst = max(worst, seconds / alone[name])
+    print(f"worst ratio {worst:.2f}, target {TARGET}")
+    return worst > TARGET
+
+
+if __name__ == "__main__":
+    sys.exit(main())

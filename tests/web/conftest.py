@@ -1,0 +1,74 @@
+"""A real API server with logins, for all processes of the test run. Tests fill its ledger by hand."""
+
+import json
+from contextlib import closing, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.schema import identity, metadata
+from scripts.local_airflow import LocalAirflow, wait_until
+from tests.support.fakes import Clock
+from tests.support.grid import Grid
+from tests.support.servers import locked
+
+ROLES = {"root": "admin", "vera": "viewer", "ann": "op", "lou": "op"}
+
+
+@pytest.fixture(scope="session")
+def server(shared_folder):
+    airflow = LocalAirflow(shared_folder / "airflow-web")
+    with locked(shared_folder / "starting-web"):
+        if not airflow.home.exists():
+            passwords = shared_folder / "passwords.json"
+            passwords.write_text(json.dumps(dict.fromkeys(ROLES, "password")))
+            settings = {
+                "AUTH_MANAGER": "tests.web.per_dag.PerDagAuthManager",
+                "SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
+                "SIMPLE_AUTH_MANAGER_USERS": ",".join(map(":".join, ROLES.items())),
+                "SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(passwords),
+            }
+            env = {f"AIRFLOW__CORE__{name}": value for name, value in settings.items()}
+            airflow.create(airflow.home / "dags", env=env | {"PYTHONPATH": str(Path(__file__).parents[2])})
+            airflow.start("api-server")
+
+    def answers():
+        assert airflow.process("api-server"), (airflow.home / "run" / "api-server.log").read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{airflow.url}/api/v2/version", trust_env=False).is_success
+
+    wait_until(answers, "the API server")
+    return airflow
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    """Return a client of our API, for a user or for nobody."""
+
+    def client(user=None, *, with_cookie=False):
+        credentials = {}
+        if user:
+            login = {"username": user, "password": "password"}
+            token = httpx.post(f"{server.url}/auth/token", json=login, trust_env=False, timeout=60).json()[
+                "access_token"
+            ]
+            credentials = (
+                {"Cookie": f"_token={token}"} if with_cookie else {"Authorization": f"Bearer {token}"}
+            )
+        return httpx.Client(
+            base_url=f"{server.url}/jobgrid/api/v1", headers=credentials, trust_env=False, timeout=60
+        )
+
+    return client
+
+
+@pytest.fixture
+def grid(server, shared_folder, tmp_path):
+    url = f"sqlite:///{server.home / 'jobgrid' / 'ledger.db'}"
+    with locked(shared_folder / "web-turn"), closing(Ledger(url, clock=Clock())) as ledger:
+        with ledger.write() as tx:
+            for table in set(metadata.tables.values()) - {identity}:
+                tx.execute(table.delete())
+        yield Grid(ledger, tmp_path)

@@ -1,0 +1,100 @@
+import csv
+import io
+
+import pytest
+
+from airflow_jobgrid.core.selection import Selection
+from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.ledger.views import groups, jobs
+from tests.support.grid import group
+from tests.support.plans import array, graph, single
+
+
+@pytest.fixture
+def api(client):
+    return client("root")
+
+
+def test_the_rows_are_those_of_the_command_line(api, grid):
+    grid.submit(graph(a={"group": "x"}), groups=[group("g", "t")], pool={"rates": {"cpu": 1}})
+    grid.end()
+    assert api.get("/jobs").json() == grid.read(jobs.listed, Selection())
+    assert api.get("/groups").json() == grid.read(groups.listed, Selection())
+
+
+def test_pages_are_sorted_and_counted_on_the_server(api, grid):
+    grid.submit(array(30))
+    reply = api.get("/jobs?state=queued&state=failed&sort=-index&offset=5&limit=3")
+    assert ([job["index"] for job in reply.json()], reply.headers["X-Total-Count"]) == ([24, 23, 22], "30")
+
+
+def test_actions_record_who_took_them(api, grid, server):
+    grid.submit(array(3))
+    assert api.post("/reprioritize", json={"dag_id": "dag", "priority": 7}).json() == {"n_jobs": 3}
+    assert api.post("/cancel", json={"text": "2", "reason": "a mistake"}).json() == {"n_jobs": 1}
+    events = api.get("/events", params={"job_id": grid.jobs("id")[2]}).json()
+    assert [event["message"] for event in events] == [
+        "user root set the priority of 3 jobs to 7",
+        "cancelled by user root: a mistake",
+    ]
+    audit = api.get(f"{server.url}/api/v2/eventLogs?event=jobgrid_cancel").json()["event_logs"]
+    assert (audit[-1]["owner"], "a mistake" in audit[-1]["extra"]) == ("root", True)
+
+
+@pytest.mark.parametrize(
+    ("request_line", "body", "status", "message"),
+    [
+        ("POST /cancel", {}, 400, "every job of every DAG"),
+        ("POST /cancel", {"state": [], "text": "", "since": "2020-01-01"}, 400, "every job of every DAG"),
+        ("POST /cancel", {"dag_id": "dag", "task": "other"}, 422, "Extra inputs"),
+        ("POST /reprioritize", {"dag_id": "dag", "priority": 10**30}, 400, "whole number"),
+        ("POST /rerun-failed", {"dag_id": "dag"}, 409, "No task here has finished"),
+        ("GET /jobs?sort=costs", None, 400, "Did you mean 'cost'"),
+        ("GET /jobs?label=team", None, 400, "team=red"),
+        ("GET /jobs?limit=5000", None, 422, "less than or equal to 1000"),
+        ("GET /jobs?text=%00", None, 422, "pattern"),
+        ("GET /jobs/99999999999999999999", None, 422, "less than"),
+        ("GET /jobs/counts?by=nodes", None, 400, "Did you mean 'node'"),
+        ("GET ../../static/missing.js", None, 404, "Not Found"),
+    ],
+)
+def test_a_bad_request_is_explained_and_changes_nothing(api, grid, request_line, body, status, message):
+    grid.submit(single())
+    reply = api.request(*request_line.split(), json=body)
+    assert (reply.status_code, message in reply.text, grid.jobs("state")) == (status, True, ["queued"])
+
+
+def test_text_stays_text_in_a_spreadsheet(api, grid):
+    items = ["=1+1", " @SUM(A1)", "-2", -2, "<b>é\x1b[31m\x07", 'a,"b"\nc', {"k": "=1"}, "😀" * 16_100]
+    grid.submit(array(items))
+    content = api.get("/jobs.csv").content
+    cells = [row["item"] for row in csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline=""))]
+    assert content.startswith(b"\xef\xbb\xbfid,")
+    assert cells[:-1] == ["'=1+1", "' @SUM(A1)", "'-2", "-2", "<b>é\ufffd", 'a,"b"\nc', '{"k": "=1"}']
+    assert cells[-1] == "😀" * 16_000 + "... (100 more characters)"
+
+
+def test_what_is_named_like_a_secret_is_hidden(api, grid):
+    pod = {"env": [{"name": "API_KEY", "value": "hunter2"}, {"name": "MODE", "value": "fast"}]}
+    fields = {"env": {"DB_PASSWORD": "hunter2"}, "overrides": {"kubernetes": pod}}
+    grid.submit(array([{"token": "hunter2"}], secrets=[{"ref": "db", "env": "PW"}], **fields))
+    replies = [api.get(path) for path in (f"/jobs/{grid.jobs('id')[0]}", "/jobs", "/jobs.csv")]
+    assert not any("hunter2" in reply.text for reply in replies)
+    description = replies[0].json()["description"]
+    assert (description["secrets"][0]["ref"], "fast" in replies[0].text) == ("db", True)
+
+
+def test_a_log_is_followed_without_losing_or_splitting_anything(api, grid):
+    grid.submit(single(retry={"failures": 1}))
+    grid.tick()
+    path, seen, offset = f"/jobs/{grid.jobs('id')[0]}/log", [], 0
+    for output in (b"one\ntw", b"o \xc3", b"\xa9\n10%\r20%"):
+        grid.target.print(grid.live()[0], output)
+        grid.tick(2)
+        reply = api.get(path, params={"offset": offset}).json()
+        seen, offset = seen + reply["lines"], reply["offset"]
+    assert (seen, reply["partial"], reply["complete"]) == (["one", "two é"], "20%", False)
+    grid.end(0, Cause.EXIT_CODE)
+    reply = api.get(path, params={"attempt": 1, "offset": offset}).json()
+    assert (reply["lines"], reply["partial"], reply["complete"]) == (["20%"], None, True)
+    assert (api.get(path).json()["attempt"], api.get(path, params={"attempt": 3}).status_code) == (2, 404)
