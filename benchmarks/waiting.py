@@ -75,7 +75,7 @@ async def measure(triggers, sent):
     for trigger in triggers:
         await asyncio.sleep(0)  # as the triggerer does
         tasks.append(asyncio.ensure_future(anext(trigger.run())))
-    await asyncio.sleep(SECONDS / 2)
+    await asyncio.sleep(SECONDS)
     sent.clear()
     await asyncio.sleep(SECONDS)
     rate = sent.total() / SECONDS

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
+
 from airflow_jobgrid.core.output import display_lines
 from airflow_jobgrid.core.plan import Shape
 from airflow_jobgrid.core.quantities import format_duration
@@ -29,9 +31,18 @@ class Status(NamedTuple):
     now: float
 
 
-def read_statuses(tx: Transaction, submission_ids: Collection[int]) -> dict[int, Status]:
+def read_statuses(tx: Transaction, followers: Collection[Follower]) -> dict[int, Status]:
+    """Return the status of each follower's submission. Only those that have changed are read whole."""
+    known = {follower.submission_id: follower.submission for follower in followers}
+    marks = sa.select(*submissions.c["id", "revision", "state"]).where(submissions.c.id.in_(known))
+    found, changed = [], []
+    for submission_id, *mark in tx.execute(marks):
+        if (last := known[submission_id]) and [last.revision, last.state] == mark:
+            found.append(last)
+        else:
+            changed.append(submission_id)
+    found += rows.find_submissions(tx, submissions.c.id.in_(changed)) if changed else []
     by_name = {target.name: target for target in targets.every(tx)}
-    found = rows.find_submissions(tx, submissions.c.id.in_(submission_ids))
     return {submission.id: Status(submission, by_name[submission.target], tx.now) for submission in found}
 
 
@@ -47,6 +58,8 @@ class Place:
 class Follower:
     def __init__(self, submission_id: int, place: dict[str, Any] | None = None) -> None:
         self.submission_id = submission_id
+        self.submission: Submission | None = None  # as it was at the last news
+        self._own_reasons: list[str] = []
         self._place = Place(**(place or {}))
         self._seen: object = None
         self._look_again_at: float | None = None
@@ -65,14 +78,17 @@ class Follower:
         return is_due or self._mark(status) != self._seen
 
     def news(self, tx: Transaction, status: Status) -> list[str]:
-        self._seen, self._look_again_at = self._mark(status), None
-        if status.submission.shape is Shape.SINGLE:
-            return [*self._output(tx, status), *self._reasons(tx, status)]
-        return [
-            *self._new_failures(tx, status.submission),
-            *self._progress(status),
-            *self._reasons(tx, status),
-        ]
+        submission, was_due = status.submission, self._look_again_at is not None
+        has_changed = submission != self.submission
+        self.submission, self._seen, self._look_again_at = submission, self._mark(status), None
+        # A change on the target reaches all its followers at once, so it must cost no query.
+        if has_changed:
+            self._own_reasons = waiting.reasons(tx, submission)
+        if submission.shape is not Shape.SINGLE:
+            lines = [*self._new_failures(tx, submission), *self._progress(status)]
+        else:
+            lines = list(self._output(tx, status)) if has_changed or was_due else []
+        return [*lines, *self._reasons(status)]
 
     def say_once(self, reasons: list[str], now: float) -> list[str]:
         """Return those reasons that the log has not shown lately."""
@@ -92,11 +108,15 @@ class Follower:
             return waiting.target_trouble(status.target, status.now)
         return None
 
-    def _reasons(self, tx: Transaction, status: Status) -> Iterator[str]:
+    def _reasons(self, status: Status) -> Iterator[str]:
         submission, target, now = status
         if submission.is_complete:
             return
-        reasons = [trouble] if (trouble := self._trouble(status)) else waiting.reasons(tx, submission, target)
+        reasons = list(self._own_reasons)
+        if submission.counts.queued and target.waiting and waiting.FOR_PREDECESSOR not in reasons:
+            reasons.append(target.waiting)
+        if trouble := self._trouble(status):
+            reasons = [trouble]
         if submission.stop:
             reasons.append(f"stopping: {submission.cancel_reason}")
         yield from self.say_once(reasons, now)

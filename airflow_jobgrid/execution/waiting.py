@@ -26,7 +26,7 @@ def poll(ledger: Ledger, followers: Collection[Follower]) -> dict[Follower, Upda
     updates: dict[Follower, Update] = {}
     try:
         with ledger.read() as tx:
-            statuses = read_statuses(tx, {follower.submission_id for follower in followers})
+            statuses = read_statuses(tx, followers)
             for follower in followers:
                 if (status := statuses.get(follower.submission_id)) is None:
                     updates[follower] = Update([], is_complete=True)  # Whoever reads the outcome will say so.

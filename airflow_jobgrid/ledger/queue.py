@@ -61,4 +61,5 @@ def release_due(tx: Transaction, target: str) -> float | None:
 def release_successor(tx: Transaction, submission: Submission) -> None:
     is_held = (jobs.c.submission_id == submission.id, jobs.c.not_before == UNTIL_PREDECESSOR_ENDS)
     tx.execute(jobs.update().where(*is_held).values(not_before=None))
+    rows.update_submission(tx, submission.id, revision=submissions.c.revision + 1)
     targets.touch(tx, submission.target)

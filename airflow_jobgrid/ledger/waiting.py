@@ -14,6 +14,8 @@ from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import IS_HELD, IS_LIVE, jobs
 from airflow_jobgrid.ledger.targets import Target
 
+FOR_PREDECESSOR = "waiting for the jobs of an earlier try to stop"
+
 _MOST_REASONS = 3
 
 
@@ -32,13 +34,11 @@ def explain(job: sa.Row[Any], target: Target, now: float) -> str | None:
     return target.waiting or "waiting for its turn"
 
 
-def reasons(tx: Transaction, submission: Submission, target: Target) -> list[str]:
-    """Return the main reasons why jobs of a submission wait on a target that is being driven."""
+def reasons(tx: Transaction, submission: Submission) -> list[str]:
+    """Return the main reasons why jobs of a submission wait, apart from those of its target."""
     found = []
-    is_ours = (
-        jobs.c.target == target.name,
-        jobs.c.submission_id + 0 == submission.id,
-    )  # Use the target's indexes.
+    # Adding 0 makes the planner use the target's indexes.
+    is_ours = jobs.c.target == submission.target, jobs.c.submission_id + 0 == submission.id
     if submission.counts.starting:
         query = (
             sa.select(jobs.c.message).where(*is_ours, IS_LIVE, jobs.c.state == JobState.STARTING).distinct()
@@ -49,8 +49,6 @@ def reasons(tx: Transaction, submission: Submission, target: Target) -> list[str
         query = sa.select(jobs.c.not_before).where(*is_ours, IS_HELD).order_by(jobs.c.not_before).limit(1)
         if not_before := tx.execute(query).scalar():
             found.append(_why_held(not_before, None))
-        if target.waiting and not_before != queue.UNTIL_PREDECESSOR_ENDS:
-            found.append(target.waiting)
     return found
 
 
@@ -68,5 +66,5 @@ def target_trouble(target: Target, now: float) -> str | None:
 
 def _why_held(not_before: float, now: float | None) -> str:
     if not_before == queue.UNTIL_PREDECESSOR_ENDS:
-        return "waiting for the jobs of an earlier try to stop"
+        return FOR_PREDECESSOR
     return "waiting to retry" + ("" if now is None else f" in {format_duration(max(0.0, not_before - now))}")
