@@ -36,7 +36,7 @@ def matches(tx: Transaction, wanted: Selection, *conditions: rows.Condition) -> 
         if wanted.group in {None, submission.task.task_id} or submission.group_id in group_ids:
             found.append(Match(submission, narrowed_by))
         else:
-            name = readings.get(submission.task.task_id) or readings[None]
+            name = readings[submission.task.task_id if submission.task.task_id in readings else None]
             found.append(Match(submission, [*narrowed_by, _is_in_graph_group(name)], name))
     return found
 
@@ -46,6 +46,10 @@ def submission_conditions(wanted: Selection) -> list[rows.Condition]:
     conditions = _in_place(submissions, wanted) + equal(
         submissions, task_id=wanted.task_id, id=wanted.submission
     )
+    if wanted.map_index is not None:
+        has_index = submissions.c.map_index == wanted.map_index
+        # Beside a job group the index is the group's, and an unmapped group may hold mapped tasks.
+        conditions.append(has_index if wanted.group is None else has_index | _is_below_group(wanted))
     if wanted.job_id is not None:
         holder = sa.select(jobs.c.submission_id).where(jobs.c.id == wanted.job_id).correlate(None)
         conditions.append(submissions.c.id.in_(holder))
@@ -75,7 +79,7 @@ def job_conditions(wanted: Selection) -> list[rows.Condition]:
 
 
 def group_conditions(wanted: Selection) -> list[rows.Condition]:
-    conditions = _in_place(groups, wanted) + equal(groups, name=wanted.group)
+    conditions = _in_place(groups, wanted) + equal(groups, name=wanted.group, map_index=wanted.map_index)
     if wanted.since is not None:
         conditions.append(groups.c.closed_at.is_(None) | (groups.c.closed_at >= wanted.since))
     return conditions
@@ -87,7 +91,7 @@ def equal(table: sa.Table, **wanted: object) -> list[rows.Condition]:
 
 def _in_place(table: sa.Table, wanted: Selection) -> list[rows.Condition]:
     allowed = [] if wanted.allowed_dags is None else [table.c.dag_id.in_(wanted.allowed_dags)]
-    return [*equal(table, dag_id=wanted.dag_id, run_id=wanted.run_id, map_index=wanted.map_index), *allowed]
+    return [*equal(table, dag_id=wanted.dag_id, run_id=wanted.run_id), *allowed]
 
 
 def _job_filters(wanted: Selection) -> list[rows.Condition]:
@@ -103,9 +107,12 @@ def _job_filters(wanted: Selection) -> list[rows.Condition]:
     return found
 
 
+def _is_below_group(wanted: Selection) -> sa.ColumnElement[bool]:
+    return submissions.c.group_id.in_(rows.subtree(*group_conditions(wanted)))
+
+
 def _is_wholly_in_group(wanted: Selection) -> sa.ColumnElement[bool]:
-    is_below = submissions.c.group_id.in_(rows.subtree(*group_conditions(wanted)))
-    return is_below | (submissions.c.task_id == wanted.group)
+    return _is_below_group(wanted) | (submissions.c.task_id == wanted.group)
 
 
 def _is_in_graph_group(name: str) -> sa.ColumnElement[bool]:

@@ -24,7 +24,10 @@ def cancel(tx: Transaction, selection: Selection, by: str, why: str | None = Non
     """Cancel jobs and the groups that the selection covers whole. Return how many jobs that stopped."""
     _require_filter(selection)
     reason = printable(f"cancelled by {by}" + (f": {why}" if why else ""), 500)
-    groups = rows.find_groups(tx, *group_conditions(selection)) if selection.names_whole_groups else []
+    # Without a group, the index -1 leaves out mapped tasks, which any unmapped group may hold.
+    leaves_out_mapped = selection.group is None and selection.map_index == -1
+    covers_groups = selection.names_whole_groups and not leaves_out_mapped
+    groups = rows.find_groups(tx, *group_conditions(selection)) if covers_groups else []
     if not groups and not matches(tx, selection):
         raise NoMatchError(
             "Nothing matches. `airflow jobgrid jobs` and `airflow jobgrid groups` list what there is."

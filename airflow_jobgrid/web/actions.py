@@ -15,8 +15,10 @@ from airflow.utils.session import create_session
 from fastapi import APIRouter, Depends, HTTPException
 
 from airflow_jobgrid.core.job import parse_priority
+from airflow_jobgrid.core.ownership import end_of, why_retired
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
 from airflow_jobgrid.ledger import steering
 from airflow_jobgrid.ledger.selection import matches
 from airflow_jobgrid.web import replies, requests
@@ -51,6 +53,7 @@ def rerun_failed(body: requests.Filters, access: AccessDep) -> Any:
     wanted = _steerable(body, access)
     with access.ledger.read() as tx:
         found = steering.worth_rerunning(tx, wanted)
+    found = _of_finished_tasks(found)
     if not found:
         raise HTTPException(409, "No task here has finished with jobs that failed or were cancelled.")
     # Before any clear, since a task may be downstream of another and start at once.
@@ -74,6 +77,18 @@ def _steerable(body: requests.Filters, access: Access) -> Selection:
             if not wanted.allowed_dags or (matches(tx, only_seen) and not matches(tx, wanted)):
                 raise forbidden(ACT)
     return wanted
+
+
+def _of_finished_tasks(submissions: list[Submission]) -> list[Submission]:
+    """Jobs end before their task does, and the ledger may not know that it was since cleared or deleted."""
+    read_run, finished = cache(AirflowSurroundings().run), []
+    for submission in submissions:
+        dag_id, run_id, task_id, map_index = submission.task
+        run = read_run(dag_id, run_id, (task_id,))
+        task = run.tasks.get((task_id, map_index)) if run else None
+        if end_of(task) and not why_retired(submission, task):
+            finished.append(submission)
+    return finished
 
 
 def _clear(submissions: list[Submission], access: Access) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow.api_fastapi.core_api.security import get_user
 from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
 
@@ -45,6 +46,13 @@ async def static_file(path: str, request: Request) -> Response:
 def _explain(_request: Request, error: JobGridError) -> Response:
     status = {LedgerUnreachableError: 503, NoMatchError: 404}.get(type(error), 400)
     return JSONResponse({"detail": str(error)}, status)
+
+
+@app.exception_handler(RequestValidationError)
+def _refuse(_request: Request, error: RequestValidationError) -> Response:
+    """FastAPI's own reply repeats the input, and fails on one that JSON cannot hold, such as NaN."""
+    problems = [{name: problem[name] for name in ("type", "loc", "msg")} for problem in error.errors()]
+    return JSONResponse({"detail": problems}, 422)
 
 
 def _report_outage(_request: Request, _error: Exception) -> Response:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from airflow._shared.secrets_masker import should_hide_value_for_key
@@ -9,6 +10,8 @@ from airflow._shared.secrets_masker import should_hide_value_for_key
 _HIDDEN = "***"
 # Their entries are references, which say nothing secret.
 _REFERENCES = "secrets"
+# A job's JSON can spell half a character, which no reply in UTF-8 can hold.
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def in_job(row: dict[str, Any]) -> dict[str, Any]:
@@ -21,6 +24,8 @@ def in_job(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hide(value: Any) -> Any:
+    if isinstance(value, str):
+        return _encodable(value)
     if isinstance(value, list):
         return [_hide(part) for part in value]
     if not isinstance(value, dict):
@@ -28,5 +33,10 @@ def _hide(value: Any) -> Any:
     # Kubernetes writes a variable as {"name": ..., "value": ...}.
     names = {key: value.get("name", key) if key == "value" else key for key in value}
     return {
-        key: _HIDDEN if should_hide_value_for_key(names[key]) else _hide(part) for key, part in value.items()
+        _encodable(key): _HIDDEN if should_hide_value_for_key(names[key]) else _hide(part)
+        for key, part in value.items()
     }
+
+
+def _encodable(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)

@@ -8,7 +8,7 @@ import pytest
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import Cause
 from airflow_jobgrid.ledger import results, steering
-from airflow_jobgrid.ledger.views import groups, health, jobs, summaries
+from airflow_jobgrid.ledger.views import events, groups, health, jobs, summaries
 from tests.support.grid import group
 from tests.support.plans import array, graph, single
 
@@ -192,3 +192,27 @@ def test_a_rerun_of_failures_keeps_successes_even_of_a_task_that_succeeded(grid)
     assert grid.jobs("state") == ["succeeded", "queued", "succeeded"]
     grid.submit(array(3), attempt=3, max_tries=2)
     assert grid.jobs("state") == ["queued"] * 3
+
+
+@pytest.mark.parametrize(("filters", "reached"), [({"group": "g"}, [1, 2, 3]), ({"dag_id": "dag"}, [1])])
+def test_a_cancel_by_map_index_reaches_the_jobs_that_are_listed(grid, filters, reached):
+    around = [group("g", "plain", "mapped")]
+    for task, map_index in (("plain", -1), ("mapped", 0), ("mapped", 1)):
+        grid.submit(single(), task, map_index=map_index, groups=around)
+    listed = grid.jobs("id", map_index=-1, **filters)
+    grid.cancel(map_index=-1, **filters)
+    assert (listed, grid.jobs("id", state="cancelled")) == (reached, reached)
+
+
+def test_a_group_that_ends_in_a_dot_holds_nothing(grid):
+    grid.submit(graph(a={"group": "x"}))
+    assert grid.read(groups.listed, Selection(group="t.")) == []
+
+
+def test_since_alone_narrows_events(mixed):
+    assert {event["task_id"] for event in mixed.read(events.listed, Selection(since=1050))} == {"red", "far"}
+
+
+def test_the_chart_is_empty_since_a_time_to_come(grid):
+    grid.submit(single())
+    assert grid.read(summaries.activity, Selection(since=253402300799)) == []

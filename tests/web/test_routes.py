@@ -98,3 +98,15 @@ def test_a_log_is_followed_without_losing_or_splitting_anything(api, grid):
     reply = api.get(path, params={"attempt": 1, "offset": offset}).json()
     assert (reply["lines"], reply["partial"], reply["complete"]) == (["20%"], None, True)
     assert (api.get(path).json()["attempt"], api.get(path, params={"attempt": 3}).status_code) == (2, 404)
+
+
+@pytest.mark.parametrize("body", [rb'{"text": "\ud800", "priority": 1}', b'{"dag_id": "d", "priority": NaN}'])
+def test_input_that_json_cannot_repeat_is_refused(api, body):
+    reply = api.post("/reprioritize", content=body, headers={"Content-Type": "application/json"})
+    assert reply.status_code == 422
+
+
+def test_half_a_character_in_a_result_does_not_break_its_job(api, grid):
+    grid.submit(single())
+    grid.end(result=rb'{"a\ud800": ["b\udc00"]}')
+    assert api.get(f"/jobs/{grid.jobs('id')[0]}").json()["result"] == {"a\ufffd": ["b\ufffd"]}

@@ -39,7 +39,7 @@ def listed(
 ) -> Iterator[rows.Row]:
     """Yield events in order, from the one after the sequence number `after`."""
     query = SELECT_EVENTS.where(events.c.sequence > after)
-    if not selection.is_everything:
+    if not selection.is_everything or selection.since is not None:
         query = query.where(_events_of(tx, selection))
     elif selection.allowed_dags is not None:
         query = query.where(

@@ -90,7 +90,7 @@ def activity(tx: Transaction, wanted: Selection) -> list[rows.Row]:
         sa.func.max(sa.func.coalesce(submissions.c.completed_at, tx.now)),
     )
     start, end = tx.execute(sa.select(*span).where(*submission_conditions(wanted))).one()
-    if start is None:
+    if start is None or (wanted.since or 0) > end:
         return []
     start = max(start, wanted.since or 0)
     step = max(end - start, 1) / _POINTS
