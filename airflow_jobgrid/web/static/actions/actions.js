@@ -1,0 +1,77 @@
+// The buttons that steer jobs. A target is `{subject, filters, isOpenGroup}`, where `subject` names it in words.
+
+import { h, React, ui } from "../lib/airflow.js";
+import { once, refreshAll, useGet } from "../lib/poll.js";
+import { shown } from "../lib/text.js";
+import { Icon, SmallButton } from "../parts/controls.js";
+import { Notice } from "../parts/panel.js";
+import { Confirmation } from "./confirmation.js";
+import { KINDS } from "./kinds.js";
+
+const { Menu, Portal } = ui;
+
+const NOTICE_MS = 6000;
+const Context = React.createContext();
+
+/** Holds the dialog, so that it outlasts a refresh that removes the row it was opened from. */
+export function Actions({ dagId, children }) {
+  const canAct = useGet("permissions", { dag_id: dagId }, once).data?.can_act ?? false;
+  const [request, setRequest] = React.useState(null);
+  const [notice, setNotice] = React.useState(null);
+  React.useEffect(() => {
+    const timer = setTimeout(() => setNotice(null), NOTICE_MS);
+    return () => clearTimeout(timer);
+  }, [notice]);
+
+  const onClose = () => setRequest(null);
+  const onDone = (text) => {
+    onClose();
+    setNotice(text);
+    refreshAll();
+  };
+  const corner = { position: "fixed", bottom: 4, right: 4, width: "auto", zIndex: "toast", shadow: "md" };
+  return h(
+    Context,
+    { value: { canAct, ask: (kind, target) => setRequest({ kind, target }) } },
+    children,
+    request && h(Confirmation, { ...request, onClose, onDone }),
+    notice && h(Portal, null, h(Notice, { status: "success", title: notice, ...corner })),
+  );
+}
+
+export const useCanAct = () => React.useContext(Context).canAct;
+
+export function ActionButtons({ kinds, target, whyDisabled }) {
+  const { canAct, ask } = React.useContext(Context);
+  if (!canAct) return null;
+  return kinds.map((kind) =>
+    h(
+      SmallButton,
+      { key: kind, colorPalette: KINDS[kind].palette, disabled: Boolean(whyDisabled), title: whyDisabled, onClick: () => ask(kind, target) },
+      KINDS[kind].label,
+    ),
+  );
+}
+
+export function ActionMenu({ kinds, target }) {
+  const { ask } = React.useContext(Context);
+  if (!kinds.length) return null;
+  return h(
+    Menu.Root,
+    { lazyMount: true, unmountOnExit: true, onSelect: ({ value }) => ask(value, target) },
+    h(
+      Menu.Trigger,
+      { asChild: true },
+      h(SmallButton, { size: "2xs", "aria-label": `Actions for ${shown(target.subject)}` }, h(Icon, { name: "more" })),
+    ),
+    h(
+      Portal,
+      null,
+      h(
+        Menu.Positioner,
+        null,
+        h(Menu.Content, null, kinds.map((kind) => h(Menu.Item, { key: kind, value: kind }, KINDS[kind].label))),
+      ),
+    ),
+  );
+}

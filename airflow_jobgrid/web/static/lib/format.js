@@ -1,0 +1,42 @@
+import { timeZone } from "./airflow.js";
+
+export const NOTHING = "–";
+
+export const number = (value) => value.toLocaleString("en-US");
+
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** A cost or a number of hours. One short job's is tiny, and must not read as zero. */
+export function amount(value) {
+  if (value == null) return NOTHING;
+  if (value === 0) return "0";
+  if (value < 0.0001) return "<0.0001";
+  const digits = value < 0.1 ? 4 : 2;
+  return value.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+}
+
+/** A row's cost. Without rates there is no price, and core-hours stand in. */
+export const spend = (row) => (row.cost == null ? `${amount(row.core_hours ?? 0)} core-h` : amount(row.cost));
+
+export function duration(seconds) {
+  if (seconds < 10) return `${Math.max(seconds, 0).toFixed(1)}s`;
+  const whole = Math.round(seconds);
+  if (whole < 60) return `${whole}s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)}m ${whole % 60}s`;
+  if (whole < 86_400) return `${Math.floor(whole / 3600)}h ${Math.floor((whole % 3600) / 60)}m`;
+  return `${Math.floor(whole / 86_400)}d ${Math.floor((whole % 86_400) / 3600)}h`;
+}
+
+/** Seconds between two moments, or from one until now. */
+export const elapsed = (from, to) => ((to ? Date.parse(to) : Date.now()) - Date.parse(from)) / 1000;
+
+export const span = (from, to) => (from ? duration(elapsed(from, to)) : NOTHING);
+
+// Swedish has the layout that Airflow uses: 2025-01-31 23:59:59.
+export const moment = (at) => (at ? new Date(at).toLocaleString("sv-SE", { timeZone: timeZone() }) : NOTHING);
+
+export const indexed = (name, mapIndex) => (mapIndex >= 0 ? `${name}[${mapIndex}]` : name);
+
+export const jobName = (job) => job.name ?? `#${job.index}`;
+
+export const asText = (value, indent) => (typeof value === "string" ? value : JSON.stringify(value, null, indent));

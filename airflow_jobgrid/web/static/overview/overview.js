@@ -1,0 +1,50 @@
+import { h, ui } from "../lib/airflow.js";
+import { useGet } from "../lib/poll.js";
+import { Empty, Loaded } from "../parts/panel.js";
+import { Activity } from "./activity.js";
+import { Capacity } from "./capacity.js";
+import { Failures } from "./failures.js";
+import { Health, Troubles } from "./health.js";
+import { Totals, Usage } from "./totals.js";
+import { Tree } from "./tree.js";
+
+const { Flex, Stack } = ui;
+
+export function Overview({ scope }) {
+  const totals = useGet("totals", scope);
+  const health = useGet("health", {}, () => 5000);
+  const system = [h(Capacity, { key: "capacity", health }), h(Health, { key: "health", health })];
+  return h(
+    Stack,
+    { gap: 3 },
+    health.data && h(Troubles, { health: health.data }),
+    h(Loaded, { query: totals }, (row) =>
+      row.n_jobs ? h(Work, { scope, row }, system) : h(Stack, { gap: 3 }, h(NoJobs, { scope }), system),
+    ),
+  );
+}
+
+/** Two columns, or one where Airflow's grid takes much of the width. */
+function Work({ scope, row, children }) {
+  return h(
+    Stack,
+    { gap: 3 },
+    h(Totals, { row }),
+    h(
+      Flex,
+      { gap: 3, wrap: "wrap", align: "start" },
+      h(Stack, { gap: 3, flex: "3 1 42rem", minWidth: 0 }, row.n_failed > 0 && h(Failures, { scope }), h(Tree, { scope })),
+      h(Stack, { gap: 3, flex: "1 1 21rem", minWidth: 0 }, h(Activity, { scope }), h(Usage, { row }), children),
+    ),
+  );
+}
+
+function NoJobs({ scope }) {
+  if (scope.task_id) return h(Empty, { title: "No jobs" }, "This task has not submitted any.");
+  if (scope.run_id) return h(Empty, { title: "No jobs" }, "They appear here once a job task has started.");
+  return h(
+    Empty,
+    { title: scope.hours ? "No jobs in this time window" : "No jobs yet" },
+    "Jobs appear here when a DAG runs a JobOperator, JobArrayOperator or JobGraphOperator.",
+  );
+}
