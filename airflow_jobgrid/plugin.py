@@ -7,6 +7,24 @@ from airflow.plugins_manager import AirflowPlugin
 from airflow_jobgrid.hosting import embedded
 
 
+def _view(destination: str, route: str) -> dict[str, object]:
+    # Relative addresses resolve against the page's base, which has the path of `[api] base_url`.
+    return {
+        "name": "Jobs",
+        "destination": destination,
+        "url_route": route,
+        "bundle_url": "jobgrid/static/main.js",
+        "icon": "jobgrid/static/icon.svg",
+        "icon_dark_mode": "jobgrid/static/icon-dark.svg",
+        "nav_top_level": True,
+    }
+
+
 class JobGridPlugin(AirflowPlugin):
     name = "jobgrid"
     listeners = [embedded]  # noqa: RUF012
+    react_apps = [  # noqa: RUF012
+        _view("nav", "jobgrid"),
+        _view("dag_run", "jobgrid-run"),
+        _view("task_instance", "jobgrid-task"),
+    ]

@@ -59,8 +59,8 @@ class LocalAirflow:
         self.home = Path(home)
         self.python = python
 
-    def create(self, dags, *, port=0, env=None):
-        """Write the settings and create the database."""
+    def create(self, dags, *, port=0, path="", env=None):
+        """Write the settings and create the database. Airflow is served below `path`."""
         (self.home / "run").mkdir(parents=True, exist_ok=True)
         port = free_port(port)
         settings = {
@@ -71,11 +71,11 @@ class LocalAirflow:
             "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "True",
-            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"http://127.0.0.1:{port}/execution/",
+            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"http://127.0.0.1:{port}{path}/execution/",
             "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",
             "AIRFLOW__API__HOST": "127.0.0.1",
             "AIRFLOW__API__PORT": str(port),
-            "AIRFLOW__API__BASE_URL": f"http://127.0.0.1:{port}",
+            "AIRFLOW__API__BASE_URL": f"http://127.0.0.1:{port}{path}",
             "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(32),
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "600",
             "AWS_EC2_METADATA_DISABLED": "true",

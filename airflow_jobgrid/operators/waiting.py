@@ -14,6 +14,7 @@ from airflow_jobgrid import settings
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.core.quantities import parse_duration
 from airflow_jobgrid.exceptions import OnCancel, check_on_cancel
+from airflow_jobgrid.operators.link import JobsLink
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -23,12 +24,14 @@ if TYPE_CHECKING:
 # The controller enforces execution_timeout. Airflow's own timeout is for when there is no controller.
 _TIMEOUT_MARGIN_SECONDS = 60
 _KILL_SECONDS = 60
+_LINK = JobsLink()
 
 
 class WaitingOperator(BaseOperator):
     """Waits on the worker for a moment, since short work need not defer, and then in the triggerer."""
 
     ui_color = "#d7ecf9"
+    operator_extra_links = (_LINK,)
 
     def __init__(self, *, on_cancel: OnCancel = "fail", deferrable: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -48,6 +51,8 @@ class WaitingOperator(BaseOperator):
 
         task.ensure_controller()
         may_defer = self.deferrable and not task.is_test_run
+        if not self.deferrable:  # Airflow itself saves links only when the task leaves its worker.
+            task.instance.xcom_push(_LINK.xcom_key, _LINK.get_link(self, ti_key=task.instance))
         defer_at = time.monotonic() + (
             settings.parsed("defer_after", parse_duration) if may_defer else math.inf
         )

@@ -46,7 +46,9 @@ def shared_airflow(shared_folder):
                 shutil.copy(example, dags)
             for name, code in examples().items():
                 (dags / f"{name}.py").write_text(code)
-            airflow.create(dags, env=ENVIRONMENT | metadata_database(shared_folder)).start_all()
+            # Whatever works below a path works without one.
+            airflow.create(dags, path="/team/airflow", env=ENVIRONMENT | metadata_database(shared_folder))
+            airflow.start_all()
             connection = {"connection_id": "warehouse", "conn_type": "generic", "password": PASSWORD}
             airflow.api("POST", "/connections", connection)
             (shared_folder / "started").touch()

@@ -52,6 +52,7 @@ def test_installed_from_a_wheel_or_from_git_it_runs_an_example(tmp_path):
         jobs = json.loads(airflow.cli("jobgrid", "jobs", "-o", "json").stdout)
         assert [job["state"] for job in jobs] == ["succeeded"] * 6 * runs
         assert next((tmp_path / "venv").glob("lib/*/site-packages/airflow_jobgrid/py.typed"))
+        assert next((tmp_path / "venv").glob("lib/*/site-packages/airflow_jobgrid/web/static/lib/api.js"))
 
 
 @pytest.mark.alone

@@ -33,7 +33,7 @@ export function useGet(path, parameters, pause) {
 
 export const once = () => Infinity;
 
-async function poll(load, pause, signal, report) {
+export async function poll(load, pause, signal, report) {
   let data;
   let isWanted;
   document.addEventListener(REFRESH, () => (isWanted = true), { signal });

@@ -1,0 +1,198 @@
+"""The pages, in headless Chromium. The shared Airflow is served below a path."""
+
+import csv
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from scripts.browser import chromium, find_chromium, log_in
+from scripts.local_airflow import wait_until
+from tests.acceptance.scenario import wait_until_gone
+from tests.support.servers import unavailable
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture
+def page(airflow):
+    """A logged-in page that must log no error, open no alert, and ask only Airflow for anything."""
+    if not find_chromium():
+        unavailable("chromium is not on PATH. On Debian: apt-get install chromium")
+    problems = []
+
+    def on_console(message):
+        if message.type == "error":
+            problems.append(f"{message.text} at {message.location['url']}")
+
+    def on_request(request):
+        if not request.url.startswith((f"{airflow.url}/", "data:", "blob:")):
+            problems.append(f"A request for {request.url}")
+
+    with chromium() as browser:
+        page = log_in(browser, airflow)
+        page.on("console", on_console)
+        page.on("request", on_request)
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("dialog", lambda dialog: (problems.append("An alert"), dialog.dismiss()))
+        yield page
+        assert problems == []
+
+
+def open_run(page, run, rest="/plugin/jobgrid-run"):
+    page.goto(run.path[1:] + rest)
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def rows_of(page, table):
+    return page.get_by_role("table", name=table, exact=True).locator("tbody tr")
+
+
+def confirm(page, says, answer):
+    dialog = page.get_by_role("alertdialog")
+    expect(dialog).to_contain_text(says)
+    button(dialog, answer).click()
+    expect(dialog).to_have_count(0)
+
+
+def test_a_failure_is_two_clicks_away_and_only_failed_jobs_are_rerun(start, page):
+    run = start("page_failures", run_id="manual__2025-01-01T00:00:00+00:00")
+    assert run.wait() == "failed"
+    open_run(page, run, "")
+
+    page.locator("a[href$='plugin/jobgrid-run']").click()
+    page.get_by_role("link", name=re.compile("2 jobs.*Exit code 3")).click()
+
+    job = page.get_by_role("dialog")
+    expect(job.get_by_role("alert")).to_contain_text("Exit code 3")
+    expect(job.get_by_label("Output")).to_contain_text(re.compile("disk [13] is on fire"))
+
+    run.touch("mended")
+    button(job, "Rerun failed").click()
+    confirm(page, "2 jobs here failed", "Rerun")
+    wait_until(lambda: run.state == "success", lambda: run.states)
+    assert run.starts() == {f"group.array-{item}": 2 if item in {1, 3} else 1 for item in range(5)}
+
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("link", name="Succeeded 5")).to_be_visible()
+    expect(page.get_by_role("region", name="Failures")).to_have_count(0)
+
+    open_run(page, run, "/tasks/group.done/details")
+    page.locator("a[href^='dags/']", has_text="Jobs").click()
+    expect(page.get_by_role("link", name="Succeeded 5")).to_be_visible()
+
+
+def test_running_jobs_are_followed_and_steered(start, page):
+    run = start("page_steering")
+    doomed = [*run.processes("doomed.deferred"), *run.processes("doomed.nested.blocking")]
+    run.wait_for("doomed.deferred", "deferred")
+    for task_id in ("doomed.deferred", "doomed.nested.blocking"):
+        links = run.airflow.api("GET", f"{run.path}/taskInstances/{task_id}/links")["extra_links"]
+        assert links == {"Jobs": f"{run.path[1:]}/tasks/{task_id}/plugin/jobgrid-task"}
+
+    open_run(page, run)
+    button(page, "Actions for group doomed of page_steering").press("Enter")
+    page.get_by_role("menuitem", name="Cancel").click()
+    page.get_by_label("Reason").fill("wrong input")
+    confirm(page, "2 unfinished jobs", "Cancel jobs")
+    wait_until_gone(doomed)
+    run.wait_for("doomed.done", "failed")
+    for task_id in ("doomed.deferred", "doomed.nested.blocking"):
+        assert run.xcom(task_id, "summary")["state"] == "cancelled"
+    assert run.verdicts() == {"doomed": "cancelled", "doomed.nested": "cancelled"}
+    expect(rows_of(page, "Groups and tasks").filter(has_text="doomed").first).to_contain_text("wrong input")
+
+    page.get_by_role("link", name="Running 1").click()
+    button(page, "Reprioritise").click()
+    page.get_by_role("spinbutton", name="Priority").fill("7")
+    confirm(page, "1 unfinished job ", "Set priority")
+    assert [(job["state"], job["priority"]) for job in run.jobs(task_id="spared")] == [("running", 7)]
+
+    rows_of(page, "Jobs").get_by_role("link").first.click()
+    output = page.get_by_label("Output")
+    expect(output).to_have_text("waiting at the gate")
+    run.touch()
+    expect(output).to_have_text("waiting at the gate\nthrough the gate")
+    expect(page.get_by_label("Result as JSON")).to_have_text("1")
+
+
+def test_the_table_keeps_its_state_in_the_address_and_text_stays_text(start, page):
+    run = start("page_texts")
+    assert run.wait() == "success"
+    page.route("**/permissions*", lambda route: route.fulfill(json={"can_act": False}))
+    page.goto("dags")
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    page.get_by_role("link", name="All jobs").click()
+    page.get_by_label("Filter value").fill(run.dag_id)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Pages")).to_contain_text("62 jobs")
+    expect(button(page, "Cancel")).to_have_count(0)
+
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export CSV").click()
+    with download.value.path().open(newline="", encoding="utf-8-sig") as file:
+        exported = list(csv.DictReader(file))
+    assert len(exported) == 62
+    assert not [cell for row in exported for cell in row.values() if cell.startswith("=")]
+
+    page.get_by_label("Group by").select_option("label:")
+    page.get_by_label("Label key").fill("note")
+    page.keyboard.press("Enter")
+    rows_of(page, "Counts").get_by_role("link", name=MARKUP).click()
+    rows = rows_of(page, "Jobs")
+    expect(rows.nth(1)).to_contain_text("=1+1")
+    expect(rows.nth(2).get_by_text("😀")).to_have_text("😀" * 119 + "…")
+    expect(rows.nth(3).get_by_text("😀")).to_have_text("x" + "😀" * 118 + "…")
+
+    button(page, "Job").click()
+    expect(page.get_by_role("columnheader", name="Job")).to_have_attribute("aria-sort", "ascending")
+    button(page, "Job").click()
+    expect(rows.first).to_contain_text("#59")
+    button(page, "Next").click()
+    page.reload()
+    expect(rows).to_have_count(10)
+    expect(rows.last).to_contain_text(MARKUP)
+
+    rows.last.get_by_role("link", name="#0").click()
+    expect(page.get_by_label("Output")).to_have_text(f"{MARKUP}\n␛[2J␇\\u202eend")
+    expect(page.get_by_role("region", name="Description")).to_contain_text(f"note={MARKUP}")
+    expect(page.locator("img[src=x]")).to_have_count(0)
+
+
+def test_refresh_spares_a_slow_server_and_rests_in_a_hidden_tab(page):
+    page.goto("plugin/jobgrid")
+    expect(page.get_by_role("region", name="Health")).to_be_visible()
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    page.evaluate(
+        """async () => {
+            const { poll } = await import(new URL("jobgrid/static/lib/poll.js", document.baseURI));
+            globalThis.calls = [];
+            const takeTenSeconds = () => new Promise((resolve) => calls.push(setTimeout(resolve, 10_000)));
+            poll(takeTenSeconds, () => 1000, new AbortController().signal, () => {});
+        }"""
+    )
+
+    def calls_after(seconds):
+        page.clock.run_for(seconds * 1000)
+        return page.evaluate("calls.length")
+
+    def set_hidden(hidden):
+        page.evaluate(
+            """(value) => {
+                Object.defineProperty(document, "hidden", { value, configurable: true });
+                document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            hidden,
+        )
+
+    assert (calls_after(39), calls_after(2)) == (1, 2)
+    set_hidden(True)
+    assert calls_after(100) == 2
+    set_hidden(False)
+    assert calls_after(1) == 3
