@@ -5,6 +5,7 @@ from __future__ import annotations
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_jobgrid.hosting import embedded
+from airflow_jobgrid.web import LazyApp
 
 
 def _view(destination: str, route: str) -> dict[str, object]:
@@ -28,3 +29,4 @@ class JobGridPlugin(AirflowPlugin):
         _view("dag_run", "jobgrid-run"),
         _view("task_instance", "jobgrid-task"),
     ]
+    fastapi_apps = [{"name": "jobgrid", "app": LazyApp(), "url_prefix": "/jobgrid"}]  # noqa: RUF012

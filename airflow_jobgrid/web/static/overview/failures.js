@@ -44,7 +44,7 @@ function Failure({ row, scope }) {
         Flex,
         { direction: "column", flex: 1, minWidth: 0 },
         h(Line, { text: row.message, limit: 200 }),
-        h(Line, { text: `${row.n_jobs > 1 ? "such as in" : "in"} ${place}`, color: "fg.muted", fontSize: "xs" }),
+        h(Line, { text: place, color: "fg.muted", fontSize: "xs" }),
       ),
       h(Box, { color: "fg.info", fontSize: "xs", whiteSpace: "nowrap" }, "See log"),
     ),
