@@ -159,7 +159,7 @@ def test_the_table_keeps_its_state_in_the_address_and_text_stays_text(start, pag
     expect(rows.last).to_contain_text(MARKUP)
 
     rows.last.get_by_role("link", name="#0").click()
-    expect(page.get_by_label("Output")).to_have_text(f"{MARKUP}\n␛[2J␇\\u202eend")
+    expect(page.get_by_label("Output")).to_have_text(f"{MARKUP}\n\ufffd\\u202eend")
     expect(page.get_by_role("region", name="Description")).to_contain_text(f"note={MARKUP}")
     expect(page.locator("img[src=x]")).to_have_count(0)
 
