@@ -212,6 +212,7 @@ class DagRun:
         self.dag_id = dag_id
         self.run_id = run_id
         self.path = f"/dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"
+        self.page = f"dags/{dag_id}/runs/{quote(run_id, safe='')}"
 
     @property
     def state(self):

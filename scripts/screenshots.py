@@ -30,8 +30,8 @@ def shoot_all(pages, folder, views):
 
 
 def views_of(failed, busy):
-    jobs, failed_run = f"{PAGE}?jg_view=jobs", f"{failed.path[1:]}/plugin/jobgrid-run"
-    frames = f"{busy.path[1:]}/tasks/film.frames/plugin/jobgrid-task"
+    jobs, failed_run = f"{PAGE}?jg_view=jobs", f"{failed.page}/plugin/jobgrid-run"
+    frames = f"{busy.page}/tasks/film.frames/plugin/jobgrid-task"
     return {
         "overview-busy": [PAGE],
         "overview-failed-run": [failed_run],
@@ -62,6 +62,12 @@ def main():
             shoot(pages["light"], PAGE, README_IMAGE)
             if folder:
                 shoot_all(pages, folder, views_of(failed, busy))
+                airflow.stop("triggerer")
+                for page in pages.values():
+                    page.route("**/v1/tree*", lambda route: route.abort())
+                pages["light"].goto(PAGE)
+                pages["light"].get_by_text("No controller is running").wait_for()
+                shoot_all(pages, folder, {"overview-broken": [PAGE]})
     finally:
         airflow.stop_all()
         shutil.rmtree(airflow.home, ignore_errors=True)

@@ -42,7 +42,7 @@ def page(airflow):
 
 
 def open_run(page, run, rest="/plugin/jobgrid-run"):
-    page.goto(run.path[1:] + rest)
+    page.goto(run.page + rest)
 
 
 def button(within, name):
@@ -93,7 +93,7 @@ def test_running_jobs_are_followed_and_steered(start, page):
     run.wait_for("doomed.deferred", "deferred")
     for task_id in ("doomed.deferred", "doomed.nested.blocking"):
         links = run.airflow.api("GET", f"{run.path}/taskInstances/{task_id}/links")["extra_links"]
-        assert links == {"Jobs": f"{run.path[1:]}/tasks/{task_id}/plugin/jobgrid-task"}
+        assert links == {"Jobs": f"{run.page}/tasks/{task_id}/plugin/jobgrid-task"}
 
     open_run(page, run)
     button(page, "Actions for group doomed of page_steering").press("Enter")

@@ -12,6 +12,9 @@ import { Loaded } from "./parts/panel.js";
 
 const { Box, Flex, Heading, Button, Spacer } = ui;
 
+// The default ones vanish on the dark page.
+const FIRMER_BORDERS = { _dark: { "--chakra-colors-border": "colors.border.emphasized" } };
+
 export function App(props) {
   const route = useRoute();
   const scope = useScope(props, route);
@@ -19,7 +22,14 @@ export function App(props) {
   const View = route.view === "jobs" ? Jobs : Overview;
   return h(
     Box,
-    { p: isPage ? 4 : 2, height: "100%", overflow: "auto", fontSize: "sm", "data-jobgrid": "" },
+    {
+      p: isPage ? 4 : 2,
+      height: "100%",
+      overflow: "auto",
+      fontSize: "sm",
+      css: FIRMER_BORDERS,
+      "data-jobgrid": "",
+    },
     h(
       Flex,
       { align: "center", gap: 2, mb: 3, wrap: "wrap" },

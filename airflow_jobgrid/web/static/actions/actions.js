@@ -1,4 +1,4 @@
-// The buttons that steer jobs. A target is `{subject, filters, isOpenGroup}`, where `subject` names it in words.
+// The buttons that steer jobs. A target is `{subject, filters, isGroup}`, where `subject` names it in words.
 
 import { h, React, ui } from "../lib/airflow.js";
 import { once, refreshAll, useGet } from "../lib/poll.js";
@@ -47,7 +47,13 @@ export function ActionButtons({ kinds, target, whyDisabled }) {
   return kinds.map((kind) =>
     h(
       SmallButton,
-      { key: kind, colorPalette: KINDS[kind].palette, disabled: Boolean(whyDisabled), title: whyDisabled, onClick: () => ask(kind, target) },
+      {
+        key: kind,
+        colorPalette: KINDS[kind].palette,
+        disabled: Boolean(whyDisabled),
+        title: whyDisabled,
+        onClick: () => ask(kind, target),
+      },
       KINDS[kind].label,
     ),
   );
@@ -62,7 +68,11 @@ export function ActionMenu({ kinds, target }) {
     h(
       Menu.Trigger,
       { asChild: true },
-      h(SmallButton, { size: "2xs", "aria-label": `Actions for ${shown(target.subject)}` }, h(Icon, { name: "more" })),
+      h(
+        SmallButton,
+        { size: "2xs", "aria-label": `Actions for ${shown(target.subject)}` },
+        h(Icon, { name: "more" }),
+      ),
     ),
     h(
       Portal,
@@ -70,7 +80,11 @@ export function ActionMenu({ kinds, target }) {
       h(
         Menu.Positioner,
         null,
-        h(Menu.Content, null, kinds.map((kind) => h(Menu.Item, { key: kind, value: kind }, KINDS[kind].label))),
+        h(
+          Menu.Content,
+          null,
+          kinds.map((kind) => h(Menu.Item, { key: kind, value: kind }, KINDS[kind].label)),
+        ),
       ),
     ),
   );

@@ -13,8 +13,8 @@ export function Confirmation({ kind, target, onClose, onDone }) {
   const count = usePoll([kind, target.filters], (signal) => countJobs(action, target.filters, signal));
   const [text, setText] = React.useState("");
   const [{ isSending, error }, setProgress] = React.useState({});
-  const closesGroup = kind === "cancel" && target.isOpenGroup;
-  const canConfirm = count.data > 0 || (closesGroup && count.data === 0);
+  // A group between two of its tasks has no jobs, and is still worth cancelling.
+  const canConfirm = count.data > 0 || (kind === "cancel" && target.isGroup && count.data === 0);
 
   async function submit(event) {
     event.preventDefault();
@@ -31,26 +31,47 @@ export function Confirmation({ kind, target, onClose, onDone }) {
     Stack,
     { gap: 3 },
     h(Loaded, { query: count }, (jobs) => h(Text, null, jobs ? action.effect(jobs) : action.none)),
-    closesGroup && h(Text, null, "The group will refuse new jobs until one of its tasks is cleared."),
+    kind === "cancel" &&
+      !target.filters.job_id &&
+      !target.filters.submission &&
+      h(Text, null, "A group that is cancelled whole refuses new jobs until one of its tasks is cleared."),
     field &&
       h(
         Field.Root,
         null,
         h(Field.Label, null, field.label),
-        h(Input, { size: "sm", value: text, onChange: (event) => setText(event.target.value), ...field.input }),
+        h(Input, {
+          size: "sm",
+          value: text,
+          onChange: (event) => setText(event.target.value),
+          ...field.input,
+        }),
       ),
     error && h(Notice, { status: "error", title: "That did not work" }, error.message),
   );
   const form = h(
     "form",
     { onSubmit: submit },
-    h(Dialog.Header, null, h(Dialog.Title, { overflowWrap: "anywhere" }, `${action.label}: ${shown(target.subject, 300)}`)),
+    h(
+      Dialog.Header,
+      null,
+      h(Dialog.Title, { overflowWrap: "anywhere" }, `${action.label}: ${shown(target.subject, 300)}`),
+    ),
     h(Dialog.Body, null, body),
     h(
       Dialog.Footer,
       null,
       h(Button, { variant: "outline", onClick: onClose }, "Go back"),
-      h(Button, { type: "submit", colorPalette: action.palette, disabled: !canConfirm || isSending, loading: isSending }, action.confirm),
+      h(
+        Button,
+        {
+          type: "submit",
+          colorPalette: action.palette,
+          disabled: !canConfirm || isSending,
+          loading: isSending,
+        },
+        action.confirm,
+      ),
     ),
   );
   return h(

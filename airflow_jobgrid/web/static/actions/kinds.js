@@ -10,7 +10,8 @@ export const KINDS = {
     palette: "danger",
     states: UNFINISHED,
     field: { name: "reason", label: "Reason (optional)", input: { maxLength: 500 } },
-    effect: (count) => `${plural(count, "unfinished job")} will be stopped. A task with a cancelled job ends as cancelled.`,
+    effect: (count) =>
+      `${plural(count, "unfinished job")} will be stopped. A task with a cancelled job ends as cancelled.`,
     none: "None of these jobs is unfinished.",
     done: ({ n_jobs }) => `Cancelling ${plural(n_jobs, "job")}`,
   },
@@ -19,8 +20,14 @@ export const KINDS = {
     confirm: "Set priority",
     palette: "brand",
     states: UNFINISHED,
-    field: { name: "priority", label: "Priority", parse: Number, input: { type: "number", step: 1, required: true } },
-    effect: (count) => `${plural(count, "unfinished job")} will get this priority. Within a DAG, higher runs sooner.`,
+    field: {
+      name: "priority",
+      label: "Priority",
+      parse: Number,
+      input: { type: "number", step: 1, required: true },
+    },
+    effect: (count) =>
+      `${plural(count, "unfinished job")} will get this priority. Within a DAG, higher runs sooner.`,
     none: "None of these jobs is unfinished.",
     done: ({ n_jobs }) => `Changed the priority of ${plural(n_jobs, "job")}`,
   },

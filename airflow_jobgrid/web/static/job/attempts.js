@@ -27,16 +27,32 @@ export function Attempts({ job: { history } }) {
     { title: "Node", style: { maxWidth: "12rem" }, cell: (attempt) => h(Place, { attempt }) },
     { title: "Exit", numeric: true, cell: (attempt) => attempt.exit_code ?? NOTHING },
     { title: "Outcome", style: FILL, cell: (attempt) => h(Outcome, { attempt }) },
-    history.some((attempt) => attempt.cost != null) && { title: "Cost", numeric: true, cell: (attempt) => amount(attempt.cost) },
+    history.some((attempt) => attempt.cost != null) && {
+      title: "Cost",
+      numeric: true,
+      cell: (attempt) => amount(attempt.cost),
+    },
   ];
-  return h(Panel, { title: "Attempts" }, h(DataTable, { label: "Attempts", columns, rows: history, rowKey: (attempt) => attempt.number }));
+  return h(
+    Panel,
+    { title: "Attempts" },
+    h(DataTable, { label: "Attempts", columns, rows: history, rowKey: (attempt) => attempt.number }),
+  );
 }
 
 /** The wait and the run of one attempt, on the scale of the job's whole life. */
 function Timeline({ attempt, whole }) {
   const percent = (from, to) => `${(100 * elapsed(from, to)) / (elapsed(whole.from, whole.to) || 1)}%`;
   const bar = (from, to, bg) =>
-    from && h(Box, { position: "absolute", height: "100%", minWidth: 1, borderRadius: "xs", bg, style: { left: percent(whole.from, from), width: percent(from, to) } });
+    from &&
+    h(Box, {
+      position: "absolute",
+      height: "100%",
+      minWidth: 1,
+      borderRadius: "xs",
+      bg,
+      style: { left: percent(whole.from, from), width: percent(from, to) },
+    });
   return h(
     Box,
     null,
@@ -51,7 +67,9 @@ function Timeline({ attempt, whole }) {
 }
 
 function Place({ attempt: { node, cpu, memory, gpu, spot } }) {
-  const request = [cpu && `${cpu} CPU`, memory, Number(gpu) && `${gpu} GPU`, spot && "spot"].filter((part) => part && part !== "0");
+  const request = [cpu && `${cpu} CPU`, memory, Number(gpu) && `${gpu} GPU`, spot && "spot"].filter(
+    (part) => part && part !== "0",
+  );
   return h(Box, null, h(Line, { text: node ?? NOTHING }), h(Line, { text: request.join(" · "), ...SMALL }));
 }
 
@@ -60,7 +78,10 @@ function Outcome({ attempt }) {
   return h(
     Box,
     null,
-    h(Line, { text: attempt.cause ? describeCause(attempt) : state, color: state === "failed" ? "fg.error" : "fg" }),
+    h(Line, {
+      text: attempt.cause ? describeCause(attempt) : state,
+      color: state === "failed" ? "fg.error" : "fg",
+    }),
     attempt.message && h(Line, { text: attempt.message, limit: 200, ...SMALL }),
   );
 }

@@ -13,7 +13,11 @@ const COLUMNS = [
   { title: "Time", style: NARROW, cell: (event) => moment(event.at) },
   { title: "Event", style: NARROW, cell: (event) => event.kind.replace("job_", "").replaceAll("_", " ") },
   { title: "Attempt", numeric: true, cell: (event) => event.attempt || "" },
-  { title: "Message", style: { width: "100%", overflowWrap: "anywhere" }, cell: (event) => shown(event.message ?? describeCause(event), 500) },
+  {
+    title: "Message",
+    style: { width: "100%", overflowWrap: "anywhere" },
+    cell: (event) => shown(event.message ?? describeCause(event), 500),
+  },
 ];
 
 export function Events({ job }) {

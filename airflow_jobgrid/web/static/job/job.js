@@ -35,7 +35,11 @@ export function JobDrawer({ id }) {
       job && h(StateBadge, { state: job.state }),
     ),
     h(Drawer.CloseTrigger, { asChild: true }, h(CloseButton, { size: "sm", top: 4 })),
-    h(Drawer.Body, { pb: 6 }, h(Loaded, { query }, () => h(Actions, { dagId: job.dag_id }, h(Details, { job })))),
+    h(
+      Drawer.Body,
+      { pb: 6 },
+      h(Loaded, { query }, () => h(Actions, { dagId: job.dag_id }, h(Details, { job }))),
+    ),
   );
   return h(
     Drawer.Root,
@@ -71,7 +75,12 @@ function Facts({ job }) {
     Flex,
     { as: "dl", columnGap: 5, rowGap: 1, wrap: "wrap" },
     Object.entries(facts).map(([name, value]) =>
-      h(Box, { key: name, maxWidth: "14rem" }, h(Muted, { as: "dt", fontSize: "xs" }, name), h("dd", null, value)),
+      h(
+        Box,
+        { key: name, maxWidth: "14rem" },
+        h(Muted, { as: "dt", fontSize: "xs" }, name),
+        h("dd", null, value),
+      ),
     ),
   );
 }
@@ -81,18 +90,34 @@ function Steering({ job }) {
   const { dag_id, submission } = job;
   const [kinds, target] = isUnfinished(job)
     ? [["cancel", "reprioritize"], { subject: `job ${title(job)}`, filters: { dag_id, job_id: job.id } }]
-    : [["rerun-failed"], { subject: `task ${indexed(job.task_id, job.map_index)}`, filters: { dag_id, submission } }];
+    : [
+        ["rerun-failed"],
+        { subject: `task ${indexed(job.task_id, job.map_index)}`, filters: { dag_id, submission } },
+      ];
   return h(Flex, { gap: 2 }, h(ActionButtons, { kinds, target }));
 }
 
 function Verdict({ job }) {
   if (job.waiting) return h(Notice, { status: "info", title: "Why it waits" }, job.waiting);
   if (isUnfinished(job) || !job.cause) return null;
-  return h(Notice, { status: job.state === "failed" ? "error" : "warning", title: describeCause(job) }, job.message);
+  return h(
+    Notice,
+    { status: job.state === "failed" ? "error" : "warning", title: describeCause(job) },
+    job.message,
+  );
 }
 
 function Result({ job }) {
-  if (job.result_hidden) return h(Panel, { title: "Result" }, h(Muted, null, "You may not read this task's XComs, so its result is hidden."));
+  if (job.result_hidden)
+    return h(
+      Panel,
+      { title: "Result" },
+      h(Muted, null, "You may not read this task's XComs, so its result is hidden."),
+    );
   if (job.result == null) return null;
-  return h(Panel, { title: "Result" }, h(Pre, { label: "Result as JSON" }, shown(asText(job.result, 2), 20_000)));
+  return h(
+    Panel,
+    { title: "Result" },
+    h(Pre, { label: "Result as JSON" }, shown(asText(job.result, 2), 20_000)),
+  );
 }

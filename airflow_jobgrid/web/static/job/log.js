@@ -16,7 +16,8 @@ const LONGEST_LINE = 5000;
 export function Log({ job }) {
   const route = useRoute();
   const latest = job.history.at(-1);
-  if (!latest) return h(Panel, { title: "Log" }, h(Muted, null, "There is none, since no attempt has started."));
+  if (!latest)
+    return h(Panel, { title: "Log" }, h(Muted, null, "There is none, since no attempt has started."));
   const attempt = job.history.find(({ number }) => number === route.attempt) ?? latest;
   const aside = h(
     Flex,
@@ -27,10 +28,15 @@ export function Log({ job }) {
         label: "Attempt",
         value: attempt.number,
         options: job.history.map(({ number }) => [number, `Attempt ${number}`]),
-        onChange: (number) => route.go({ attempt: Number(number) === latest.number ? null : number }, { replace: true }),
+        onChange: (number) =>
+          route.go({ attempt: Number(number) === latest.number ? null : number }, { replace: true }),
       }),
   );
-  return h(Panel, { title: "Log", aside }, h(Output, { key: attempt.number, id: job.id, attempt: attempt.number }));
+  return h(
+    Panel,
+    { title: "Log", aside },
+    h(Output, { key: attempt.number, id: job.id, attempt: attempt.number }),
+  );
 }
 
 function Output({ id, attempt }) {
@@ -41,11 +47,17 @@ function Output({ id, attempt }) {
   );
   return h(Loaded, { query }, (log) => {
     const lines = log.partial ? [...log.lines, shown(log.partial, LONGEST_LINE)] : log.lines;
-    if (!lines.length) return h(Muted, null, log.complete ? "The job printed nothing." : "Nothing printed yet.");
+    if (!lines.length)
+      return h(Muted, null, log.complete ? "The job printed nothing." : "Nothing printed yet.");
     return h(
       React.Fragment,
       null,
-      log.dropped > 0 && h(Muted, { fontSize: "xs", mb: 1 }, `${plural(log.dropped, "earlier line")} left out. For all, run: airflow jobgrid logs ${id}`),
+      log.dropped > 0 &&
+        h(
+          Muted,
+          { fontSize: "xs", mb: 1 },
+          `${plural(log.dropped, "earlier line")} left out. For all, run: airflow jobgrid logs ${id}`,
+        ),
       h(Tail, { text: lines.join("\n") }),
     );
   });
@@ -55,7 +67,12 @@ async function readOn(id, attempt, log = { lines: [], dropped: 0 }, signal) {
   const reply = await get(`jobs/${id}/log`, { attempt, offset: log.offset }, signal);
   const lines = log.lines.concat(reply.lines.map((line) => shown(line, LONGEST_LINE)));
   const excess = Math.max(lines.length - MOST_LINES, 0);
-  return { ...reply, lines: lines.slice(excess), dropped: log.dropped + excess, hasGrown: reply.lines.length > 0 };
+  return {
+    ...reply,
+    lines: lines.slice(excess),
+    dropped: log.dropped + excess,
+    hasGrown: reply.lines.length > 0,
+  };
 }
 
 /** Stays at the end as text arrives, unless the reader has scrolled up. */

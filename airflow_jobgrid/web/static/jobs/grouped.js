@@ -35,10 +35,19 @@ export function GroupByPicker() {
     h(Select, {
       label: "Group by",
       value: key === null ? (by ?? "") : LABEL,
-      options: [["", "Not grouped"], ...Object.entries(FIELDS).map(([field, title]) => [field, `By ${title}`])],
+      options: [
+        ["", "Not grouped"],
+        ...Object.entries(FIELDS).map(([field, title]) => [field, `By ${title}`]),
+      ],
       onChange: (field) => go({ by: field, page: null }),
     }),
-    key !== null && h(TextField, { label: "Label key", value: key, width: "9rem", onCommit: (text) => go({ by: LABEL + text }) }),
+    key !== null &&
+      h(TextField, {
+        label: "Label key",
+        value: key,
+        width: "9rem",
+        onCommit: (text) => go({ by: LABEL + text }),
+      }),
   );
 }
 
@@ -66,6 +75,8 @@ function Value({ by, value, filters }) {
   if (value === null) return h(Muted, null, "none");
   const key = labelKey(by);
   const narrower =
-    key === null ? { [by === "message" ? "text" : by]: value } : { label: [...new Set(filters.label).add(`${key}=${value}`)] };
+    key === null
+      ? { [by === "message" ? "text" : by]: value }
+      : { label: [...new Set(filters.label).add(`${key}=${value}`)] };
   return h(ViewLink, { changes: { ...narrower, by: null } }, h(Line, { text: value, limit: 200 }));
 }

@@ -31,8 +31,18 @@ export function Jobs({ scope }) {
         target: { subject: `jobs with ${words}`, filters },
         whyDisabled: words ? undefined : "Set a filter first",
       }),
-      h(SmallButton, { asChild: true }, h("a", { href: address("jobs.csv", { ...filters, sort: route.sort }), download: "jobs.csv" }, "Export CSV")),
+      h(
+        SmallButton,
+        { asChild: true },
+        h(
+          "a",
+          { href: address("jobs.csv", { ...filters, sort: route.sort }), download: "jobs.csv" },
+          "Export CSV",
+        ),
+      ),
     ),
-    route.by && route.by !== "label:" ? h(Grouped, { key: route.by, by: route.by, filters }) : h(JobTable, { filters, scope }),
+    route.by && route.by !== "label:"
+      ? h(Grouped, { key: route.by, by: route.by, filters })
+      : h(JobTable, { filters, scope }),
   );
 }

@@ -37,7 +37,10 @@ export function JobTable({ filters, scope }) {
           h(Pager, { page, lastPage, total, turnTo: (wanted) => go({ page: wanted }) }),
           h(DataTable, {
             label: "Jobs",
-            columns: columnsFor(scope, rows.some((job) => job.cost != null)),
+            columns: columnsFor(
+              scope,
+              rows.some((job) => job.cost != null),
+            ),
             rows,
             rowKey: (job) => job.id,
             sort,
@@ -49,23 +52,31 @@ export function JobTable({ filters, scope }) {
 }
 
 function columnsFor(scope, hasRates) {
-  // A tab shares the window with Airflow's grid, and has less room.
-  const isWide = !scope.dag_id;
   return [
-    { title: "Job", sort: "index", style: { maxWidth: isWide ? "14rem" : "9rem" }, cell: (job) => h(Name, { job }) },
-    !scope.task_id && { title: "Task", style: { maxWidth: isWide ? "14rem" : "9rem" }, cell: (job) => h(Task, { job, isWide }) },
+    { title: "Job", sort: "index", style: { maxWidth: "13rem" }, cell: (job) => h(Name, { job }) },
+    !scope.task_id && {
+      title: "Task",
+      style: { maxWidth: "13rem" },
+      cell: (job) => h(Task, { job, withDag: !scope.dag_id }),
+    },
     { title: "State", sort: "state", cell: (job) => h(StateBadge, { state: job.state }) },
     { title: "Cause or wait", sort: "cause", style: FILL, cell: (job) => h(Why, { job }) },
     { title: "Attempts", sort: "attempts", numeric: true, cell: (job) => job.attempts },
-    isWide && { title: "Priority", sort: "priority", numeric: true, cell: (job) => job.priority },
-    isWide && { title: "Node", sort: "node", style: { maxWidth: "9rem" }, cell: (job) => h(Line, { text: job.node ?? NOTHING }) },
-    isWide && { title: "Started", sort: "started_at", numeric: true, cell: (job) => moment(job.started_at) },
+    { title: "Priority", sort: "priority", numeric: true, cell: (job) => job.priority },
+    {
+      title: "Node",
+      sort: "node",
+      style: { maxWidth: "8rem" },
+      cell: (job) => h(Line, { text: job.node ?? NOTHING }),
+    },
+    { title: "Started", sort: "started_at", numeric: true, cell: (job) => moment(job.started_at) },
     { title: "Time", numeric: true, cell: runTime },
     { title: hasRates ? "Cost" : "Use", sort: hasRates ? "cost" : "core_hours", numeric: true, cell: spend },
   ];
 }
 
-const runTime = (job) => (job.finished_at || job.state === "running" ? span(job.started_at, job.finished_at) : NOTHING);
+const runTime = (job) =>
+  job.finished_at || job.state === "running" ? span(job.started_at, job.finished_at) : NOTHING;
 
 function Name({ job }) {
   const hasOwnItem = job.item != null && job.item !== job.index;
@@ -77,12 +88,12 @@ function Name({ job }) {
   );
 }
 
-function Task({ job, isWide }) {
+function Task({ job, withDag }) {
   return h(
     Box,
     null,
     h(PageLink, { to: taskPath(job), color: "fg" }, h(Line, { text: indexed(job.task_id, job.map_index) })),
-    isWide && h(Line, { text: job.dag_id, title: job.run_id, ...SMALL }),
+    withDag && h(Line, { text: job.dag_id, title: job.run_id, ...SMALL }),
   );
 }
 
@@ -97,7 +108,11 @@ function Why({ job }) {
 
 function Pager({ page, lastPage, total, turnTo }) {
   const button = (label, wanted) =>
-    h(SmallButton, { size: "2xs", variant: "ghost", disabled: wanted === page, onClick: () => turnTo(wanted) }, label);
+    h(
+      SmallButton,
+      { size: "2xs", variant: "ghost", disabled: wanted === page, onClick: () => turnTo(wanted) },
+      label,
+    );
   return h(
     Flex,
     { as: "nav", "aria-label": "Pages", align: "center", gap: 1, px: 2, minHeight: 6 },

@@ -15,8 +15,11 @@ export function amount(value) {
   return value.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
 }
 
-/** A row's cost. Without rates there is no price, and core-hours stand in. */
-export const spend = (row) => (row.cost == null ? `${amount(row.core_hours ?? 0)} core-h` : amount(row.cost));
+/** A row's cost, once an attempt has ended. Without rates there is no price, and core-hours stand in. */
+export function spend({ cost, core_hours }) {
+  if (!cost && !core_hours) return NOTHING;
+  return cost == null ? `${amount(core_hours)} core-h` : amount(cost);
+}
 
 export function duration(seconds) {
   if (seconds < 10) return `${Math.max(seconds, 0).toFixed(1)}s`;
@@ -25,6 +28,11 @@ export function duration(seconds) {
   if (whole < 3600) return `${Math.floor(whole / 60)}m ${whole % 60}s`;
   if (whole < 86_400) return `${Math.floor(whole / 3600)}h ${Math.floor((whole % 3600) / 60)}m`;
   return `${Math.floor(whole / 86_400)}d ${Math.floor((whole % 86_400) / 3600)}h`;
+}
+
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 4);
+  return `${Number((bytes / 1024 ** power).toFixed(2))}${["B", "Ki", "Mi", "Gi", "Ti"][power]}`;
 }
 
 /** Seconds between two moments, or from one until now. */
@@ -39,4 +47,5 @@ export const indexed = (name, mapIndex) => (mapIndex >= 0 ? `${name}[${mapIndex}
 
 export const jobName = (job) => job.name ?? `#${job.index}`;
 
-export const asText = (value, indent) => (typeof value === "string" ? value : JSON.stringify(value, null, indent));
+export const asText = (value, indent) =>
+  typeof value === "string" ? value : JSON.stringify(value, null, indent);

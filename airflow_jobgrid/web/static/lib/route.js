@@ -6,12 +6,30 @@ import { isGiven } from "./api.js";
 // Airflow's pages around a tab read `state`, `sort` and others for themselves.
 const PREFIX = "jg_";
 const LISTS = ["state", "cause", "label"];
-const SINGLES = ["dag_id", "run_id", "task_id", "map_index", "group", "submission", "backend", "node", "text", "history"];
+const SINGLES = [
+  "dag_id",
+  "run_id",
+  "task_id",
+  "map_index",
+  "group",
+  "submission",
+  "backend",
+  "node",
+  "text",
+  "history",
+];
 
 export const NO_FILTERS = Object.fromEntries([...LISTS, ...SINGLES].map((name) => [name, null]));
 
 /** The changes that lead to the table of exactly these jobs. */
-export const showJobs = (filters) => ({ ...NO_FILTERS, ...filters, view: "jobs", by: null, page: null, job: null });
+export const showJobs = (filters) => ({
+  ...NO_FILTERS,
+  ...filters,
+  view: "jobs",
+  by: null,
+  page: null,
+  job: null,
+});
 
 export function useRoute() {
   const { search } = router.useLocation();

@@ -7,7 +7,9 @@ const CONTROL_PICTURES = 0x2400;
 export function visible(text) {
   return String(text).replace(CONTROLS, (character) => {
     const code = character.charCodeAt(0);
-    return code < 0x20 ? String.fromCharCode(CONTROL_PICTURES + code) : `\\u${code.toString(16).padStart(4, "0")}`;
+    return code < 0x20
+      ? String.fromCharCode(CONTROL_PICTURES + code)
+      : `\\u${code.toString(16).padStart(4, "0")}`;
   });
 }
 

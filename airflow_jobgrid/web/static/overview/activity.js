@@ -16,7 +16,9 @@ export function Activity({ scope }) {
   return h(
     Panel,
     { title: "Jobs over time" },
-    h(Loaded, { query: activity }, (points) => (points.length > 1 ? h(Charts, { points }) : h(Muted, null, "Nothing has happened yet."))),
+    h(Loaded, { query: activity }, (points) =>
+      points.length > 1 ? h(Charts, { points }) : h(Muted, null, "Nothing has happened yet."),
+    ),
   );
 }
 
@@ -31,7 +33,9 @@ function Charts({ points }) {
   return h(
     Stack,
     { gap: 2, fontSize: "xs", onPointerMove, onPointerLeave: () => setPointer(null) },
-    SERIES.map((series) => h(Chart, { key: series.name, ...series, values: points.map((point) => point[series.name]), index })),
+    SERIES.map((series) =>
+      h(Chart, { key: series.name, ...series, values: points.map((point) => point[series.name]), index }),
+    ),
     h(
       Flex,
       { justify: index === null ? "space-between" : "center", color: "fg.muted" },

@@ -13,14 +13,20 @@ export function Capacity({ health }) {
     { title: "Capacity in use" },
     h(Loaded, { query: health }, ({ targets }) =>
       targets.length
-        ? h(Stack, { gap: 3 }, targets.map((target) => h(Target, { key: target.target, target })))
+        ? h(
+            Stack,
+            { gap: 3 },
+            targets.map((target) => h(Target, { key: target.target, target })),
+          )
         : h(Muted, null, "No target has been used yet."),
     ),
   );
 }
 
 function Target({ target }) {
-  const bounds = Object.entries(target.capacity).map(([name, bound]) => `${name} ${target.in_use[name]} of ${bound}`);
+  const bounds = ["jobs", "cpu", "memory", "gpu"]
+    .filter((name) => parseFloat(target.capacity[name]) > 0)
+    .map((name) => `${name} ${target.in_use[name]} of ${target.capacity[name]}`);
   return h(
     Stack,
     { gap: 1 },
@@ -43,7 +49,11 @@ function Use({ use }) {
       Flex,
       { justify: "space-between", gap: 2 },
       h(Line, { text: use.dag_id }),
-      h(Muted, { whiteSpace: "nowrap" }, `${use.in_use.jobs} running${use.queued ? `, ${number(use.queued)} queued` : ""}`),
+      h(
+        Muted,
+        { whiteSpace: "nowrap" },
+        `${use.in_use.jobs} running${use.queued ? `, ${number(use.queued)} queued` : ""}`,
+      ),
     ),
     use.share !== null && h(Meter, { share: use.share, label: `Share of ${use.dag_id}` }),
   );

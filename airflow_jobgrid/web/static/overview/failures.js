@@ -22,9 +22,19 @@ export function Failures({ scope }) {
       h(
         React.Fragment,
         null,
-        h("ul", null, (showsAll ? rows : rows.slice(0, AT_FIRST)).map((row) => h(Failure, { key: row.job_id, row, scope }))),
+        h(
+          "ul",
+          null,
+          (showsAll ? rows : rows.slice(0, AT_FIRST)).map((row) =>
+            h(Failure, { key: row.job_id, row, scope }),
+          ),
+        ),
         rows.length > AT_FIRST &&
-          h(SmallButton, { mt: 2, onClick: () => setShowsAll(!showsAll) }, showsAll ? "Show fewer" : `Show all ${rows.length}`),
+          h(
+            SmallButton,
+            { mt: 2, onClick: () => setShowsAll(!showsAll) },
+            showsAll ? "Show fewer" : `Show all ${rows.length}`,
+          ),
       ),
     ),
   );
@@ -37,14 +47,25 @@ function Failure({ row, scope }) {
     { as: "li", borderTopWidth: 1 },
     h(
       ViewLink,
-      { changes: { job: row.job_id }, display: "flex", gap: 3, p: 1.5, color: "fg", _hover: { bg: "bg.muted", textDecoration: "none" } },
-      h(Box, { flex: "0 0 4rem", fontWeight: "semibold", textAlign: "end", whiteSpace: "nowrap" }, plural(row.n_jobs, "job")),
+      {
+        changes: { job: row.job_id },
+        display: "flex",
+        gap: 3,
+        p: 1.5,
+        color: "fg",
+        _hover: { bg: "bg.muted", textDecoration: "none" },
+      },
+      h(
+        Box,
+        { flex: "0 0 4rem", fontWeight: "semibold", textAlign: "end", whiteSpace: "nowrap" },
+        plural(row.n_jobs, "job"),
+      ),
       h(Box, { flex: "0 0 7rem" }, h(Badge, { colorPalette: "failed" }, describeCause(row))),
       h(
         Flex,
         { direction: "column", flex: 1, minWidth: 0 },
-        h(Line, { text: row.message, limit: 200 }),
-        h(Line, { text: place, color: "fg.muted", fontSize: "xs" }),
+        h(Line, { text: place }),
+        row.message && h(Line, { text: row.message, limit: 200, color: "fg.muted", fontSize: "xs" }),
       ),
       h(Box, { color: "fg.info", fontSize: "xs", whiteSpace: "nowrap" }, "See log"),
     ),

@@ -20,7 +20,9 @@ export function Troubles({ health: { controllers, targets } }) {
   }
   return targets
     .filter((target) => target.error && hasWork(target))
-    .map(({ target, error }) => h(Notice, { key: target, status: "error", title: `Trouble with ${target}` }, error));
+    .map(({ target, error }) =>
+      h(Notice, { key: target, status: "error", title: `Trouble with ${target}` }, error),
+    );
 }
 
 export function Health({ health }) {
@@ -36,7 +38,11 @@ export function Health({ health }) {
         ...targets.map(checkTarget),
         checkDeliveries(deliveries),
       ];
-      return h(Stack, { as: "ul", gap: 1 }, checks.map((check) => h(Check, { key: check.name, ...check })));
+      return h(
+        Stack,
+        { as: "ul", gap: 1 },
+        checks.map((check) => h(Check, { key: check.name, ...check })),
+      );
     }),
   );
 }
@@ -50,7 +56,9 @@ function checkTarget(target) {
   const { target: name, error, controller } = target;
   if (error) return { name, state: "failed", status: "failing", error };
   if (controller) return { name, state: "succeeded", status: "served" };
-  return hasWork(target) ? { name, state: "failed", status: "no controller" } : { name, state: "queued", status: "idle" };
+  return hasWork(target)
+    ? { name, state: "failed", status: "no controller" }
+    : { name, state: "queued", status: "idle" };
 }
 
 function checkDeliveries({ pending, given_up }) {
@@ -70,6 +78,7 @@ function Check({ name, state, status, error }) {
       h(Line, { text: name, flex: 1 }),
       h(Muted, { fontSize: "xs", whiteSpace: "nowrap" }, status),
     ),
-    error && h(Box, { color: "fg.error", fontSize: "xs", ps: 4, overflowWrap: "anywhere" }, shown(error, 300)),
+    error &&
+      h(Box, { color: "fg.error", fontSize: "xs", ps: 4, overflowWrap: "anywhere" }, shown(error, 300)),
   );
 }

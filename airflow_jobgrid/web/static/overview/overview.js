@@ -8,7 +8,7 @@ import { Health, Troubles } from "./health.js";
 import { Totals, Usage } from "./totals.js";
 import { Tree } from "./tree.js";
 
-const { Flex, Stack } = ui;
+const { Flex, Grid, Stack } = ui;
 
 export function Overview({ scope }) {
   const totals = useGet("totals", scope);
@@ -24,7 +24,7 @@ export function Overview({ scope }) {
   );
 }
 
-/** Two columns, or one where Airflow's grid takes much of the width. */
+/** The small panels go beside the large ones, or below them where there is no room. */
 function Work({ scope, row, children }) {
   return h(
     Stack,
@@ -33,8 +33,19 @@ function Work({ scope, row, children }) {
     h(
       Flex,
       { gap: 3, wrap: "wrap", align: "start" },
-      h(Stack, { gap: 3, flex: "3 1 42rem", minWidth: 0 }, row.n_failed > 0 && h(Failures, { scope }), h(Tree, { scope })),
-      h(Stack, { gap: 3, flex: "1 1 21rem", minWidth: 0 }, h(Activity, { scope }), h(Usage, { row }), children),
+      h(
+        Stack,
+        { gap: 3, flex: "3 1 50rem", minWidth: 0 },
+        row.n_failed > 0 && h(Failures, { scope }),
+        h(Tree, { scope }),
+      ),
+      h(
+        Grid,
+        { gap: 3, flex: "1 1 21rem", templateColumns: "repeat(auto-fit, minmax(min(21rem, 100%), 1fr))" },
+        h(Activity, { scope }),
+        h(Usage, { row }),
+        children,
+      ),
     ),
   );
 }

@@ -26,7 +26,11 @@ export function Totals({ row }) {
       Grid,
       { templateColumns: "repeat(auto-fit, minmax(6rem, 1fr))" },
       TILES.map(([label, state]) => h(Count, { key: label, label, state, count: countIn(row, state) })),
-      h(Box, { p: 1.5 }, h(Figure, { label: hasRates ? "Cost" : "Core-hours" }, amount(hasRates ? row.cost : row.core_hours))),
+      h(
+        Box,
+        { p: 1.5 },
+        h(Figure, { label: hasRates ? "Cost" : "Core-hours" }, amount(hasRates ? row.cost : row.core_hours)),
+      ),
     ),
     h(ProgressBar, { row, m: 1.5 }),
   );
@@ -36,14 +40,24 @@ function Count({ label, state, count }) {
   const color = !count ? "fg.subtle" : state[0] === "failed" ? "fg.error" : "fg";
   return h(
     ViewLink,
-    { changes: showJobs({ state }), display: "block", p: 1.5, _hover: { bg: "bg.muted", textDecoration: "none" } },
+    {
+      changes: showJobs({ state }),
+      display: "block",
+      p: 1.5,
+      _hover: { bg: "bg.muted", textDecoration: "none" },
+    },
     h(Figure, { label, state: state[0], color }, number(count)),
   );
 }
 
 function Figure({ label, state, color, children }) {
   return [
-    h(Flex, { key: "label", align: "center", gap: 1.5, color: "fg.muted" }, state && h(Dot, { state }), label),
+    h(
+      Flex,
+      { key: "label", align: "center", gap: 1.5, color: "fg.muted" },
+      state && h(Dot, { state }),
+      label,
+    ),
     h(Box, { key: "value", color, textStyle: "2xl", fontWeight: "semibold" }, children),
   ];
 }

@@ -18,7 +18,11 @@ const LINES_AT_A_TIME = 100;
 
 export function Tree({ scope }) {
   const tree = useGet("tree", scope);
-  return h(Panel, { title: "Groups and tasks" }, h(Loaded, { query: tree }, (rows) => h(Lines, { rows, scope })));
+  return h(
+    Panel,
+    { title: "Groups and tasks" },
+    h(Loaded, { query: tree }, (rows) => h(Lines, { rows, scope })),
+  );
 }
 
 function Lines({ rows, scope }) {
@@ -31,7 +35,7 @@ function Lines({ rows, scope }) {
   const columns = [
     { title: "Name", style: FILL, cell: (line) => h(Name, { line, toggle }) },
     { title: "State", cell: (line) => h(StateBadge, { state: line.state }) },
-    { title: "Progress", style: { minWidth: "15rem" }, cell: (row) => h(Progress, { row }) },
+    { title: "Progress", style: { minWidth: "min(17rem, 19vw)" }, cell: (row) => h(Progress, { row }) },
     { title: "Jobs", numeric: true, cell: (line) => number(line.n_jobs) },
     { title: rows.some((row) => row.cost != null) ? "Cost" : "Use", numeric: true, cell: spend },
     canAct && { title: "Actions", numeric: true, cell: (line) => h(Steering, { line }) },
@@ -47,7 +51,11 @@ function Lines({ rows, scope }) {
       banner: (line) => line.type === "run" && h(Run, { line }),
     }),
     lines.length > limit &&
-      h(SmallButton, { mt: 2, onClick: () => setLimit(limit + LINES_AT_A_TIME) }, `Show more (${number(lines.length - limit)} left)`),
+      h(
+        SmallButton,
+        { mt: 2, onClick: () => setLimit(limit + LINES_AT_A_TIME) },
+        `Show more (${number(lines.length - limit)} left)`,
+      ),
   );
 }
 
@@ -55,28 +63,45 @@ function Run({ line }) {
   return h(
     Flex,
     { gap: 2, align: "baseline" },
-    h(PageLink, { to: `${runPath(line)}/plugin/jobgrid-run`, fontWeight: "semibold" }, shown(line.dag_id, 50)),
+    h(
+      PageLink,
+      { to: `${runPath(line)}/plugin/jobgrid-run`, fontWeight: "semibold" },
+      shown(line.dag_id, 50),
+    ),
     h(Muted, { fontSize: "xs", flex: 1 }, shown(line.run_id, 50)),
     h(Muted, { fontSize: "xs", whiteSpace: "nowrap" }, moment(line.started_at)),
   );
 }
 
 function Name({ line, toggle }) {
-  const fold = { "aria-label": `Contents of ${shown(line.group)}`, "aria-expanded": line.isOpen, onClick: () => toggle(line) };
+  const fold = {
+    "aria-label": `Contents of ${shown(line.group)}`,
+    "aria-expanded": line.isOpen,
+    onClick: () => toggle(line),
+  };
   return h(
     Flex,
     { align: "center", style: { paddingInlineStart: `${line.depth}rem` } },
     h(
       Box,
       { flex: "0 0 1.6rem" },
-      line.hasChildren && h(IconButton, { size: "2xs", variant: "ghost", ...fold }, h(Icon, { name: line.isOpen ? "down" : "right" })),
+      line.hasChildren &&
+        h(
+          IconButton,
+          { size: "2xs", variant: "plain", ...fold },
+          h(Icon, { name: line.isOpen ? "down" : "right" }),
+        ),
     ),
     h(
       Box,
       { minWidth: 0 },
       h(
         ViewLink,
-        { changes: showJobs(filtersOf(line)), color: "fg", fontWeight: line.type === "group" ? "semibold" : "normal" },
+        {
+          changes: showJobs(filtersOf(line)),
+          color: "fg",
+          fontWeight: line.type === "group" ? "semibold" : "normal",
+        },
         h(Line, { text: indexed(line.name, line.map_index) }),
       ),
       line.message && h(Line, { text: line.message, color: "fg.muted", fontSize: "xs" }),
@@ -90,5 +115,8 @@ function Steering({ line }) {
     ...(line.complete ? [] : ["cancel", "reprioritize"]),
     ...(line.n_failed + line.n_cancelled && (line.complete || line.type === "group") ? ["rerun-failed"] : []),
   ];
-  return h(ActionMenu, { kinds, target: { subject, filters: filtersOf(line), isOpenGroup: line.type === "group" } });
+  return h(ActionMenu, {
+    kinds,
+    target: { subject, filters: filtersOf(line), isGroup: line.type === "group" },
+  });
 }

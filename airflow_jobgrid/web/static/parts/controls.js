@@ -5,7 +5,11 @@ const { Button, Input, Link, NativeSelect, chakra } = ui;
 
 /** A link to another of Airflow's pages. */
 export function PageLink({ to, children, ...style }) {
-  return h(Link, { asChild: true, color: "fg.info", maxWidth: "100%", ...style }, h(router.Link, { to }, children));
+  return h(
+    Link,
+    { asChild: true, color: "fg.info", maxWidth: "100%", ...style },
+    h(router.Link, { to }, children),
+  );
 }
 
 /** A link to this page with `changes` to its state. A `plain` one leaves its looks to a parent. */

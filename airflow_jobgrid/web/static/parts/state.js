@@ -11,10 +11,15 @@ const BAR_ORDER = ["succeeded", "failed", "cancelled", "running", "starting", "q
 const present = (row) => BAR_ORDER.map((state) => [state, row[`n_${state}`]]).filter(([, count]) => count);
 
 // Work that has not begun is pale, so that a bar fills up.
-const colour = (state) => `${PALETTES[state]}.${state === "queued" || state === "blocked" ? "emphasized" : "solid"}`;
+const colour = (state) =>
+  `${PALETTES[state]}.${state === "queued" || state === "blocked" ? "emphasized" : "solid"}`;
 
 export function StateBadge({ state }) {
-  return h(Badge, { colorPalette: PALETTES[state] ?? "gray", variant: "solid", borderRadius: "full", px: 2 }, state);
+  return h(
+    Badge,
+    { colorPalette: PALETTES[state] ?? "gray", variant: "solid", borderRadius: "full", px: 2 },
+    state,
+  );
 }
 
 export function Dot({ state }) {
@@ -26,9 +31,20 @@ export function ProgressBar({ row, ...style }) {
   const label = parts.map(([state, count]) => `${number(count)} ${state}`).join(", ") || "No jobs";
   return h(
     Flex,
-    { role: "img", "aria-label": label, title: label, height: 2, borderRadius: "full", overflow: "hidden", bg: "bg.muted", ...style },
+    {
+      role: "img",
+      "aria-label": label,
+      title: label,
+      height: 2,
+      borderRadius: "full",
+      overflow: "hidden",
+      bg: "bg.muted",
+      ...style,
+    },
     // One failure among 100,000 must still be seen.
-    parts.map(([state, count]) => h(Box, { key: state, bg: colour(state), minWidth: 1, style: { flex: count } })),
+    parts.map(([state, count]) =>
+      h(Box, { key: state, bg: colour(state), minWidth: 1, style: { flex: count } }),
+    ),
   );
 }
 
@@ -50,7 +66,15 @@ export function Meter({ share, label }) {
   const percent = Math.round(100 * Math.min(share, 1));
   return h(
     Box,
-    { role: "meter", "aria-label": label, "aria-valuenow": percent, height: 2, bg: "bg.muted", borderRadius: "full", overflow: "hidden" },
+    {
+      role: "meter",
+      "aria-label": label,
+      "aria-valuenow": percent,
+      height: 2,
+      bg: "bg.muted",
+      borderRadius: "full",
+      overflow: "hidden",
+    },
     h(Box, { height: "100%", bg: "brand.500", style: { width: `${percent}%` } }),
   );
 }

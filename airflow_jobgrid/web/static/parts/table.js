@@ -12,7 +12,9 @@ export function DataTable({ label, columns: given, rows, rowKey, banner, sort, o
   const cells = (row) => {
     const wide = banner?.(row);
     if (wide) return h(Table.Cell, { colSpan: columns.length, bg: "bg.muted", py: 1 }, wide);
-    return columns.map((column) => h(Table.Cell, { key: column.title, py: 1.5, ...styleOf(column) }, column.cell(row)));
+    return columns.map((column) =>
+      h(Table.Cell, { key: column.title, py: 1.5, ...styleOf(column) }, column.cell(row)),
+    );
   };
   return h(
     Table.ScrollArea,
@@ -23,14 +25,25 @@ export function DataTable({ label, columns: given, rows, rowKey, banner, sort, o
       h(
         Table.Header,
         null,
-        h(Table.Row, { bg: "transparent" }, columns.map((column) => h(Header, { key: column.title, column, sort, onSort }))),
+        h(
+          Table.Row,
+          { bg: "transparent" },
+          columns.map((column) => h(Header, { key: column.title, column, sort, onSort })),
+        ),
       ),
-      h(Table.Body, null, rows.map((row) => h(Table.Row, { key: rowKey(row), bg: "transparent" }, cells(row)))),
+      h(
+        Table.Body,
+        null,
+        rows.map((row) => h(Table.Row, { key: rowKey(row), bg: "transparent" }, cells(row))),
+      ),
     ),
   );
 }
 
-const styleOf = ({ numeric, style }) => ({ ...(numeric && { textAlign: "end", whiteSpace: "nowrap" }), ...style });
+const styleOf = ({ numeric, style }) => ({
+  ...(numeric && { textAlign: "end", whiteSpace: "nowrap" }),
+  ...style,
+});
 
 function Header({ column, sort, onSort }) {
   const style = { whiteSpace: "nowrap", color: "fg.muted", fontSize: "xs", ...styleOf(column) };
@@ -42,7 +55,15 @@ function Header({ column, sort, onSort }) {
     { ...style, "aria-sort": order ?? "none" },
     h(
       chakra.button,
-      { display: "inline-flex", alignItems: "center", gap: 1, cursor: "pointer", focusVisibleRing: "outside", _hover: { color: "fg" }, onClick: () => onSort(next) },
+      {
+        display: "inline-flex",
+        alignItems: "center",
+        gap: 1,
+        cursor: "pointer",
+        focusVisibleRing: "outside",
+        _hover: { color: "fg" },
+        onClick: () => onSort(next),
+      },
       column.title,
       order && h(Icon, { name: order === "ascending" ? "up" : "down" }),
     ),
