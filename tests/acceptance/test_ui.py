@@ -74,6 +74,7 @@ def test_a_failure_is_two_clicks_away_and_only_failed_jobs_are_rerun(start, page
 
     run.touch("mended")
     button(job, "Rerun failed").click()
+    expect(button(page, "Go back")).to_be_focused()
     confirm(page, "2 jobs here failed", "Rerun")
     wait_until(lambda: run.state == "success", lambda: run.states)
     assert run.starts() == {f"group.array-{item}": 2 if item in {1, 3} else 1 for item in range(5)}
@@ -98,7 +99,8 @@ def test_running_jobs_are_followed_and_steered(start, page):
     open_run(page, run)
     button(page, "Actions for group doomed of page_steering").press("Enter")
     page.get_by_role("menuitem", name="Cancel").click()
-    page.get_by_label("Reason").fill("wrong input")
+    expect(page.get_by_label("Reason")).to_be_focused()
+    page.keyboard.type("wrong input")
     confirm(page, "2 unfinished jobs", "Cancel jobs")
     wait_until_gone(doomed)
     run.wait_for("doomed.done", "failed")
@@ -130,14 +132,14 @@ def test_the_table_keeps_its_state_in_the_address_and_text_stays_text(start, pag
     page.get_by_role("link", name="All jobs").click()
     page.get_by_label("Filter value").fill(run.dag_id)
     page.keyboard.press("Enter")
-    expect(page.get_by_label("Pages")).to_contain_text("62 jobs")
+    expect(page.get_by_label("Pages")).to_contain_text("64 jobs")
     expect(button(page, "Cancel")).to_have_count(0)
 
     with page.expect_download() as download:
         page.get_by_role("link", name="Export CSV").click()
     with download.value.path().open(newline="", encoding="utf-8-sig") as file:
         exported = list(csv.DictReader(file))
-    assert len(exported) == 62
+    assert len(exported) == 64
     assert not [cell for row in exported for cell in row.values() if cell.startswith("=")]
 
     page.get_by_label("Group by").select_option("label:")
@@ -162,6 +164,12 @@ def test_the_table_keeps_its_state_in_the_address_and_text_stays_text(start, pag
     expect(page.get_by_label("Output")).to_have_text(f"{MARKUP}\n\ufffd\\u202eend")
     expect(page.get_by_role("region", name="Description")).to_contain_text(f"note={MARKUP}")
     expect(page.locator("img[src=x]")).to_have_count(0)
+    page.keyboard.press("Escape")
+    expect(rows.last.get_by_role("link", name="#0")).to_be_focused()
+
+    links = run.airflow.api("GET", f"{run.path}/taskInstances/mapped/links", map_index=1)["extra_links"]
+    page.goto(links["Jobs"])
+    expect(rows_of(page, "Groups and tasks")).to_have_text([re.compile(r"^mapped\[1\]")])
 
 
 def test_refresh_spares_a_slow_server_and_rests_in_a_hidden_tab(page):

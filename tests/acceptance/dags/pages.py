@@ -2,7 +2,7 @@
 
 from kit import GATED, OK, job, run, scenario
 
-from airflow_jobgrid import Job, JobArrayOperator, JobGraphOperator, JobGroup
+from airflow_jobgrid import Job, JobArrayOperator, JobGraphOperator, JobGroup, JobOperator
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FORMULA = "=1+1"
@@ -33,3 +33,4 @@ with scenario("page_texts"):
         items=[MARKUP, FORMULA, "😀" * 300, "x" + "😀" * 300, *map(str, range(56))],
     )
     JobGraphOperator(task_id="graph", jobs=[Job(name=name, command=["true"]) for name in (MARKUP, FORMULA)])
+    JobOperator.partial(task_id="mapped").expand(job=[Job(command=["true"])] * 2)

@@ -11,6 +11,7 @@ export function Confirmation({ kind, target, onClose, onDone }) {
   const action = KINDS[kind];
   const { field } = action;
   const count = usePoll([kind, target.filters], (signal) => countJobs(action, target.filters, signal));
+  const first = React.useRef();
   const [text, setText] = React.useState("");
   const [{ isSending, error }, setProgress] = React.useState({});
   // A group between two of its tasks has no jobs, and is still worth cancelling.
@@ -41,6 +42,7 @@ export function Confirmation({ kind, target, onClose, onDone }) {
         null,
         h(Field.Label, null, field.label),
         h(Input, {
+          ref: first,
           size: "sm",
           value: text,
           onChange: (event) => setText(event.target.value),
@@ -61,7 +63,7 @@ export function Confirmation({ kind, target, onClose, onDone }) {
     h(
       Dialog.Footer,
       null,
-      h(Button, { variant: "outline", onClick: onClose }, "Go back"),
+      h(Button, { ref: field ? undefined : first, variant: "outline", onClick: onClose }, "Go back"),
       h(
         Button,
         {
@@ -76,7 +78,13 @@ export function Confirmation({ kind, target, onClose, onDone }) {
   );
   return h(
     Dialog.Root,
-    { open: true, role: "alertdialog", size: "md", onOpenChange: onClose },
+    {
+      open: true,
+      role: "alertdialog",
+      size: "md",
+      onOpenChange: onClose,
+      initialFocusEl: () => first.current,
+    },
     h(Portal, null, h(Dialog.Backdrop), h(Dialog.Positioner, null, h(Dialog.Content, null, form))),
   );
 }

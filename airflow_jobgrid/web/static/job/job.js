@@ -2,6 +2,7 @@
 
 import { ActionButtons, Actions } from "../actions/actions.js";
 import { h, runPath, taskPath, ui } from "../lib/airflow.js";
+import { useFocusReturn } from "../lib/focus.js";
 import { asText, indexed, jobName, spend } from "../lib/format.js";
 import { useGet } from "../lib/poll.js";
 import { useRoute } from "../lib/route.js";
@@ -25,6 +26,7 @@ export function JobDrawer({ id }) {
   const { go } = useRoute();
   const query = useGet(`jobs/${id}`, {}, (job) => (isUnfinished(job) ? 2000 : 10_000));
   const job = query.data;
+  useFocusReturn();
   const content = h(
     Drawer.Content,
     { maxWidth: "60rem" },
