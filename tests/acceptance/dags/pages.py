@@ -27,9 +27,7 @@ with scenario("page_steering"):
 with scenario("page_texts"):
     JobArrayOperator(
         task_id="array",
-        job=Job(
-            script=r'printf "%s\n\033[2J\007\342\200\256end\n" "$JOBGRID_ITEM"', labels={"note": MARKUP}
-        ),
+        job=Job(script=r'printf "%s\n\033[2J\007\342\200\256end\n" "$JOBGRID_ITEM"', labels={"note": MARKUP}),
         items=[MARKUP, FORMULA, "😀" * 300, "x" + "😀" * 300, *map(str, range(56))],
     )
     JobGraphOperator(task_id="graph", jobs=[Job(name=name, command=["true"]) for name in (MARKUP, FORMULA)])
