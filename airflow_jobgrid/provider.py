@@ -35,6 +35,7 @@ OPTIONS = {
     ),
     "defer_after": _option("string", "3s", "How long a task waits on its worker before it defers."),
     "retry_grace": _option("string", "15m", "How long the jobs of a task that is up for retry go on."),
+    "retention": _option("string", "90d", "How long the ledger keeps a finished run; `never` removes none."),
     "max_log_size": _option(
         "string", "1Mi", "How much of each attempt's log the ledger keeps: its start and end."
     ),

@@ -11,6 +11,7 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 
 from airflow_jobgrid import settings
 from airflow_jobgrid.backends.registry import config_class
+from airflow_jobgrid.cli.cleaning import clean
 from airflow_jobgrid.cli.printing import command, print_rows
 from airflow_jobgrid.controller.loop import Controller
 from airflow_jobgrid.core.capacity import Capacity
@@ -57,5 +58,10 @@ def controller(arguments: Namespace) -> None:
 
 @command
 def db(arguments: Namespace) -> None:
+    if arguments.action == "clean":
+        clean(arguments)
+        return
+    if arguments.older_than or arguments.dry_run:
+        raise JobGridError("--older-than and --dry-run are for `airflow jobgrid db clean`.")
     ledger = settings.open_ledger()
     print_rows([{"id": ledger.id, "location": ledger.location, "format": migrations.HEAD}], arguments.output)

@@ -137,14 +137,20 @@ def get_commands() -> list[GroupCommand]:
         ),
         _command(
             "db",
-            "Create or upgrade the ledger, and show which one it is",
+            "Create or upgrade the ledger and show which one it is, or remove old runs from it",
             Arg(
                 ("action",),
                 nargs="?",
-                choices=["migrate", "check"],
+                choices=["migrate", "check", "clean"],
                 default="check",
-                help="Both open the ledger, which migrates it",
+                help="Each opens the ledger, which migrates it",
             ),
+            Arg(
+                ("--older-than",),
+                metavar="AGE",
+                help="For clean: how long a run must have been over, such as 30d; by default the retention",
+            ),
+            Arg(("--dry-run",), action="store_true", help="For clean: only count what would be removed"),
             ARG_OUTPUT,
             function="administration.db",
         ),

@@ -13,6 +13,7 @@ from airflow_jobgrid.backends.base import Backend, Report, Unstarted
 from airflow_jobgrid.controller.dispatch import Dispatcher
 from airflow_jobgrid.controller.live import LiveAttempt, attempt_name
 from airflow_jobgrid.controller.log_copying import LogCopier
+from airflow_jobgrid.controller.metrics import send_attempts
 from airflow_jobgrid.controller.secrets import Secrets
 from airflow_jobgrid.controller.surroundings import ControllerSettings, Surroundings
 from airflow_jobgrid.core import events, lifecycle
@@ -29,10 +30,11 @@ _LIVE_LOG_SECONDS = 1.0
 
 @dataclass
 class _Actions:
-    """What the backend is told once the ledger has committed."""
+    """What the backend and the metrics are told once the ledger has committed."""
 
     launch: list[str] = field(default_factory=list)
     release: list[str] = field(default_factory=list)
+    queue_times: list[float] = field(default_factory=list)
 
 
 class Driver:
@@ -47,6 +49,7 @@ class Driver:
         self._ledger = ledger
         self._lease = lease
         self._backend = backend
+        self._metrics = surroundings.metrics
         self._secrets = Secrets(surroundings)
         self._dispatcher = Dispatcher(backend)
         self._logs = LogCopier(settings, surroundings, self._secrets)
@@ -85,6 +88,8 @@ class Driver:
             logs.append(tx, chunks, self._logs.allowance)
             self._record(tx, reports, actions)
             self._admit(tx, actions)
+        if self._metrics:
+            send_attempts(self._metrics, self._lease.target, actions.queue_times, tx.ended_attempts)
         self._act(actions)
 
     def _ledger_has_news(self) -> bool:
@@ -156,8 +161,11 @@ class Driver:
                 continue
             if isinstance(report, Progress):
                 attempt.phase = report.phase
+            times_its_start = self._metrics and job.attempts == 1 and job.started_at is None
             batch.hold(job)
             batch.apply(_as_event(job, report))
+            if times_its_start and job.started_at is not None:
+                actions.queue_times.append(job.started_at - self._dispatcher.submission_of(job).submitted_at)
             self._handles[name] = job.handle
             if job.state not in LIVE:
                 successes += job.state is JobState.SUCCEEDED

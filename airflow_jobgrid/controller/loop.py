@@ -1,4 +1,4 @@
-"""The controller: a thread for each target whose lease it holds, one for the sweep, and the courier's."""
+"""The controller: a thread for each target whose lease it holds, the courier's, and one for each chore."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from urllib.parse import quote
 
 from airflow_jobgrid.backends.base import BackendConfig, BackendContext
 from airflow_jobgrid.backends.registry import config_class, load_config
 from airflow_jobgrid.controller import threads
+from airflow_jobgrid.controller.cleaning import Cleaner
 from airflow_jobgrid.controller.courier import Courier
 from airflow_jobgrid.controller.driver import Driver
-from airflow_jobgrid.controller.surroundings import ControllerSettings, Surroundings
+from airflow_jobgrid.controller.metrics import send_gauges
+from airflow_jobgrid.controller.surroundings import ControllerSettings, Metrics, Surroundings
 from airflow_jobgrid.controller.sweep import sweep
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.ledger import controllers, targets
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _OUTBOX_SECONDS = 1
+_FIRST_CLEAN_SECONDS = 60  # soon, or a controller that is often restarted would never get to it
 _LONGEST_BACKOFF_SECONDS = 10
 _SHUTDOWN_SECONDS = 5
 
@@ -36,6 +38,7 @@ class Controller:
         self._ledger = ledger
         self._surroundings = surroundings
         self._settings = settings
+        self._metrics = surroundings.metrics
         self._host = socket.gethostname()
         self._name = f"{self._host}:{os.getpid()}"
         self._drivers: dict[Lease, threading.Thread] = {}
@@ -49,6 +52,10 @@ class Controller:
         """Serve the ledger until told to stop. Jobs go on afterwards, for the next controller to find."""
         log.info("Controller %s serves ledger %s at %s", self._name, self._ledger.id, self._ledger.location)
         threads.start("sweep", self._keep_sweeping)
+        if self._metrics:
+            threads.start("gauges", self._keep_sending_gauges, self._metrics)
+        if self._settings.retention is not None:
+            threads.start("retention", self._keep_cleaning, self._settings.retention)
         courier = threads.start("outbox", self._keep_delivering)
         while not until():
             try:
@@ -71,7 +78,7 @@ class Controller:
             # The error's text may name another DAG's run, and all who log in can read this.
             error = self._sweep_error and "It cannot compare jobs with their tasks. Its log says why."
             with self._ledger.write() as tx:
-                controllers.beat(tx, self._name, self._started_at, error)
+                controllers.beat(tx, self._name, self._started_at, error, sends_metrics=bool(self._metrics))
             self._next_heartbeat = time.monotonic() + controllers.HEARTBEAT_SECONDS
 
     def _tend_leases(self) -> None:
@@ -124,7 +131,7 @@ class Controller:
 
     def _drive(self, lease: Lease) -> bool:
         """Drive a target until it has been idle for a while, or we stop. Tell whether it is idle."""
-        folder = self._settings.state_dir / self._ledger.id / quote(lease.target, safe="")
+        folder = self._settings.folder_of(self._ledger.id, lease.target)
         context = BackendContext(self._ledger.id, lease.token, folder, self._surroundings.connection)
         with closing(self._config(lease).connect(context)) as backend:
             driver = Driver(self._ledger, lease, backend, self._surroundings, self._settings)
@@ -144,6 +151,24 @@ class Controller:
         while not self._stopping.wait(self._settings.sweep_seconds):
             self._sweep()
 
+    def _keep_sending_gauges(self, metrics: Metrics) -> None:
+        while not self._stopping.wait(self._settings.gauge_seconds):
+            try:
+                send_gauges(metrics, self._ledger, self._name)
+            except Exception as error:
+                threads.report("Cannot read the ledger for metrics", error)
+
+    def _keep_cleaning(self, retention: float) -> None:
+        pause = min(_FIRST_CLEAN_SECONDS, self._settings.clean_seconds)
+        while not self._stopping.wait(pause):
+            pause, cutoff = self._settings.clean_seconds, self._ledger.clock() - retention
+            try:
+                runs, jobs = Cleaner(self._ledger, self._surroundings, cutoff, self._stopping).clean()
+                if runs:
+                    log.info("Removed %d runs with %d jobs, as [jobgrid] retention asks", runs, jobs)
+            except Exception as error:
+                threads.report("Cannot remove old runs", error)
+
     def _keep_delivering(self) -> None:
         is_last_round = False
         while not is_last_round:
@@ -160,3 +185,5 @@ class Controller:
             self._sweep_error = None
         except Exception as error:
             self._sweep_error = threads.report("Cannot compare jobs with their tasks, so they go on", error)
+            if self._metrics:
+                self._metrics.count("sweep_errors", 1)

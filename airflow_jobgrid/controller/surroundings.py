@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
+from urllib.parse import quote
 
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
@@ -19,8 +20,22 @@ class RunSnapshot(NamedTuple):
     tasks: Mapping[tuple[str, int], TaskSnapshot]  # by task id and map index
 
 
+class Metrics(Protocol):
+    """No method raises. Where there are no tags, their values join the name in the order given."""
+
+    def count(self, name: str, number: int, **tags: str) -> None: ...
+
+    def gauge(self, name: str, value: float, **tags: str) -> None: ...
+
+    def timing(self, name: str, seconds: float, **tags: str) -> None: ...
+
+
 class Surroundings(Protocol):
     """Each method raises if it cannot find out. None means that the thing certainly does not exist."""
+
+    @property
+    def metrics(self) -> Metrics | None:
+        """None if metrics are off."""
 
     def run(self, dag_id: str, run_id: str, task_ids: Collection[str]) -> RunSnapshot | None: ...
 
@@ -39,6 +54,12 @@ class ControllerSettings:
     max_log_size: int = 2**20
     log_url: str | None = None
     retry_grace: float = 900
+    retention: float | None = None  # how long finished runs are kept; None for ever
     lease_seconds: float = 10
     sweep_seconds: float = 2
+    gauge_seconds: float = 10
+    clean_seconds: float = 3600
     linger_seconds: float = 60  # how long a target with no work stays connected
+
+    def folder_of(self, ledger_id: str, target: str) -> Path:
+        return self.state_dir / ledger_id / quote(target, safe="")

@@ -78,6 +78,16 @@ def parse_duration(value: object) -> float:
     )
 
 
+def parse_retention(value: object) -> float | None:
+    """Return seconds, or None for `never`. A bare 30 is refused: taken for seconds, it would delete all."""
+    if str(value).strip().lower() == "never":
+        return None
+    amount, unit = _split(value)
+    if amount is not None and not unit:
+        raise InvalidJobError(f'{value!r} has no unit. Write it like "30d", or "never" to keep everything.')
+    return parse_duration(value)
+
+
 def format_cpu(millicores: int) -> str:
     return f"{millicores / 1000:g}"
 

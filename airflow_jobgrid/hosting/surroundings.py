@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import IO
 
 import sqlalchemy as sa
@@ -13,12 +14,13 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.utils.session import create_session
 
 from airflow_jobgrid import settings
-from airflow_jobgrid.controller.surroundings import ControllerSettings, RunSnapshot
+from airflow_jobgrid.controller.surroundings import ControllerSettings, Metrics, RunSnapshot
 from airflow_jobgrid.core.groups import Stint
 from airflow_jobgrid.core.ownership import TaskSnapshot
-from airflow_jobgrid.core.quantities import parse_duration, parse_size
+from airflow_jobgrid.core.quantities import parse_duration, parse_retention, parse_size
 from airflow_jobgrid.hosting.connections import flatten
 from airflow_jobgrid.hosting.marker_stores import open_store
+from airflow_jobgrid.hosting.metrics import AirflowMetrics, chosen_system
 from airflow_jobgrid.markers.stores import Store
 
 
@@ -28,10 +30,15 @@ def controller_settings() -> ControllerSettings:
         max_log_size=settings.parsed("max_log_size", parse_size),
         log_url=settings.text("log_url"),
         retry_grace=settings.parsed("retry_grace", parse_duration),
+        retention=settings.parsed("retention", parse_retention),
     )
 
 
 class AirflowSurroundings:
+    @cached_property
+    def metrics(self) -> Metrics | None:
+        return AirflowMetrics() if chosen_system() else None
+
     def run(self, dag_id: str, run_id: str, task_ids: Collection[str]) -> RunSnapshot | None:
         task = TaskInstance
         # One statement, so that a clear shows in the run and in its tasks, or in neither.

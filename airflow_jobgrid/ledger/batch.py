@@ -103,6 +103,7 @@ class JobBatch:
         for page in pages(changed):
             tx.update_by_id(jobs, page)
         tx.insert(attempts, self._attempts)
+        tx.ended_attempts += self._attempts
         tx.insert(events, self._events)
         for submission_id, tally in self._tallies.items():
             more = {f"more_{state}": tally.states[state] for state in JobState}

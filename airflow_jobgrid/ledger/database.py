@@ -41,6 +41,7 @@ class Transaction:
         self.connection = connection
         self.execute = connection.execute
         self.now = now
+        self.ended_attempts: list[dict[str, Any]] = []  # the rows that it has written, for metrics
 
     def spec(self, digest: str) -> JobSpec:
         return self._specs.get(self.connection, digest)

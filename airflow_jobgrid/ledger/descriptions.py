@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import sqlalchemy as sa
 
 from airflow_jobgrid.core.spec import JobSpec
-from airflow_jobgrid.ledger.schema import descriptions, labels
+from airflow_jobgrid.ledger.schema import description_uses, descriptions, labels
 
 _MOST_CACHED_BYTES = 48 * 2**20
 _BYTES_PER_SPEC = 4096
@@ -16,7 +16,7 @@ _PAGE = 5000
 _CONTENT = sa.select(descriptions.c.content).where(descriptions.c.digest == sa.bindparam("digest"))
 
 
-def store(connection: sa.Connection, contents: Mapping[str, str]) -> None:
+def store(connection: sa.Connection, contents: Mapping[str, str], submission_id: int) -> None:
     """Store those descriptions that are new, with their labels apart, for filters to find."""
     digests = list(contents)
     for start in range(0, len(digests), _PAGE):
@@ -28,9 +28,17 @@ def store(connection: sa.Connection, contents: Mapping[str, str]) -> None:
             for row in new
             for key, value in json.loads(row["content"]).get("labels", {}).items()
         ]
-        for table, rows in ((descriptions, new), (labels, new_labels)):
+        uses = [{"submission_id": submission_id, "digest": digest} for digest in page]
+        for table, rows in ((descriptions, new), (labels, new_labels), (description_uses, uses)):
             if rows:
                 connection.execute(table.insert(), rows)
+
+
+def delete_unused(connection: sa.Connection, digests: Collection[str]) -> None:
+    """Writers take turns, so a submission has either recorded its use by now or will store them again."""
+    for table in (labels, descriptions):
+        is_used = sa.exists().where(description_uses.c.digest == table.c.digest)
+        connection.execute(table.delete().where(table.c.digest.in_(digests), ~is_used))
 
 
 class SpecCache:

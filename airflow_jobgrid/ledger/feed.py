@@ -13,18 +13,20 @@ from airflow_jobgrid.core.submissions import Standing
 from airflow_jobgrid.ledger import rows
 from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.runs import Cleared
-from airflow_jobgrid.ledger.schema import events, groups, jobs, submissions
+from airflow_jobgrid.ledger.schema import events, groups, identity, jobs, submissions
 from airflow_jobgrid.ledger.views.events import SELECT_EVENTS, event_row
 
 _SELECT = SELECT_EVENTS.add_columns(
     submissions.c.group_id.label("task_group_id"), jobs.c.subgroup, jobs.c.description
-)
+).where(submissions.c.id.is_not(None) | groups.c.id.is_not(None))  # A removed run's events go a little later.
+_LATEST = sa.select(identity.c.sequence_floor, sa.select(sa.func.max(events.c.sequence)).scalar_subquery())
 # What a clear or a retry has replaced no longer says anything about the run.
 _STILL_COUNTS = (submissions.c.standing == Standing.CURRENT) | (events.c.at >= groups.c.opened_at)
 
 
 def latest_sequence(tx: Transaction) -> int:
-    return tx.execute(sa.select(sa.func.max(events.c.sequence))).scalar() or 0
+    """Return how far the log has come. This never falls, even when its last events are removed."""
+    return max(sequence or 0 for sequence in tx.execute(_LATEST).one())
 
 
 def read(

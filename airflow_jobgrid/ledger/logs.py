@@ -69,7 +69,8 @@ def read(tx: Transaction, job_id: int, attempt: int, start: int = 0) -> list[Chu
 
 
 def of_job(tx: Transaction, job_id: int) -> dict[int, bytes]:
-    attempts: int | None = tx.execute(sa.select(jobs.c.attempts).where(jobs.c.id == job_id)).scalar()
+    query = sa.select(jobs.c.attempts).join(submissions, submissions.c.id == jobs.c.submission_id)
+    attempts: int | None = tx.execute(query.where(jobs.c.id == job_id)).scalar()
     if attempts is None:
         raise JobGridError(f"The ledger has no job {job_id}. `airflow jobgrid jobs` lists their ids.")
     return {number: join(read(tx, job_id, number)) for number in range(1, attempts + 1)}

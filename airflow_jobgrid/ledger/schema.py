@@ -35,6 +35,7 @@ identity = sa.Table(
     "jobgrid_identity",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
+    _required("sequence_floor", sa.BigInteger, "0"),  # where the log ended when a run was last removed
 )
 
 targets = sa.Table(
@@ -60,6 +61,7 @@ controllers = sa.Table(
     _required("started_at", sa.Double),
     _required("seen_at", sa.Double),
     sa.Column("error", sa.Text),
+    _required("sends_metrics", sa.Boolean),
 )
 
 groups = sa.Table(
@@ -144,6 +146,16 @@ descriptions = sa.Table(
     metadata,
     sa.Column("digest", sa.Text, primary_key=True),
     _required("content", sa.Text),
+)
+
+# One row for a whole array, where an index of jobs by description would have one for each job.
+description_uses = sa.Table(
+    "jobgrid_description_use",
+    metadata,
+    sa.Column("submission_id", Id, primary_key=True),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Index("jobgrid_description_use_digest", "digest"),
+    sqlite_with_rowid=False,
 )
 
 labels = sa.Table(
@@ -278,5 +290,12 @@ deliveries = sa.Table(
     sa.Column("error", sa.Text),
     sa.Index("jobgrid_delivery_due", "due_at"),
     sa.Index("jobgrid_delivery_run", "dag_id", "run_id"),
+    _partial_index("jobgrid_delivery_undelivered", "dag_id", where=sa.text("delivered_at IS NULL")),
     sqlite_autoincrement=True,
+)
+
+removals = sa.Table(
+    "jobgrid_removal",  # submissions that are gone, and whose jobs and events are yet to be deleted
+    metadata,
+    sa.Column("submission_id", Id, primary_key=True),
 )

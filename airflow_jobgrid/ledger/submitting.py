@@ -149,7 +149,7 @@ def _supersede(tx: Transaction, previous: Submission, successor_id: int, carried
 
 def _insert_jobs(tx: Transaction, request: Request, submission_id: int, carried: Carried) -> None:
     plan = request.plan
-    descriptions.store(tx.connection, plan.descriptions)
+    descriptions.store(tx.connection, plan.descriptions, submission_id)
     edges = [(parent, child) for child, job in enumerate(plan.jobs) for parent in job.parents]
     tx.insert(dependencies, ({"submission_id": submission_id, "parent": p, "child": c} for p, c in edges))
     parents = {parent for parent, _ in edges}

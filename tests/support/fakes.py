@@ -103,6 +103,7 @@ class FakeAirflow:
         self.exists, self.is_finished, self.is_reachable, self.can_store = True, False, True, True
         self.connections = {}
         self.files = {}
+        self.metrics = None
 
     def set(self, task_id, state, *, map_index=-1, **changes):
         task = self.tasks.get((task_id, map_index), TaskSnapshot(None, 1, 0))

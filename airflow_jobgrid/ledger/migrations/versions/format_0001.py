@@ -13,6 +13,7 @@ def upgrade() -> None:
     op.create_table(
         "jobgrid_identity",
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("sequence_floor", sa.BigInteger(), server_default="0", nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
@@ -36,6 +37,7 @@ def upgrade() -> None:
         sa.Column("started_at", sa.Double(), nullable=False),
         sa.Column("seen_at", sa.Double(), nullable=False),
         sa.Column("error", sa.Text()),
+        sa.Column("sends_metrics", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
@@ -134,6 +136,14 @@ def upgrade() -> None:
         sa.Column("content", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("digest"),
     )
+    op.create_table(
+        "jobgrid_description_use",
+        sa.Column("submission_id", Id, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("submission_id", "digest"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("jobgrid_description_use_digest", "jobgrid_description_use", ["digest"])
     op.create_table(
         "jobgrid_label",
         sa.Column("digest", sa.Text(), nullable=False),
@@ -270,6 +280,12 @@ def upgrade() -> None:
     )
     op.create_index("jobgrid_delivery_due", "jobgrid_delivery", ["due_at"])
     op.create_index("jobgrid_delivery_run", "jobgrid_delivery", ["dag_id", "run_id"])
+    _partial_index("jobgrid_delivery_undelivered", "jobgrid_delivery", ["dag_id"], "delivered_at IS NULL")
+    op.create_table(
+        "jobgrid_removal",
+        sa.Column("submission_id", Id, nullable=False),
+        sa.PrimaryKeyConstraint("submission_id"),
+    )
 
 
 def _partial_index(name: str, table: str, columns: list[str | sa.TextClause], where: str) -> None:
