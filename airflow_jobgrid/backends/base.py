@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -14,6 +14,7 @@ from airflow_jobgrid.core.capacity import Capacity, Limits
 from airflow_jobgrid.core.costs import Rates
 from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
 from airflow_jobgrid.core.fields import Parser, Value
+from airflow_jobgrid.core.findings import Finding
 from airflow_jobgrid.core.outcome import Outcome, Progress
 from airflow_jobgrid.core.spec import JobSpec, SecretRef
 
@@ -22,6 +23,7 @@ __all__ = [
     "BackendConfig",
     "BackendContext",
     "BackendError",
+    "Finding",
     "Launch",
     "Outcome",
     "Progress",
@@ -67,6 +69,15 @@ class BackendConfig(Value, ABC):
     @abstractmethod
     def connect(self, context: BackendContext) -> Backend:
         """Return a client for the target. Import client libraries here, so that parsing a DAG does not."""
+
+    def examine(self, context: BackendContext) -> Iterable[Finding]:
+        """Tell `airflow jobgrid doctor` whether the target can be used from here, and how to mend it.
+
+        Change nothing: a controller may be driving the target, and `context` holds no lease (its token is
+        0). Give each call a timeout. After 30 s the doctor keeps what was yielded, and reports a failure.
+        A `BackendError` is a failure too, whose last sentence is the fix.
+        """
+        return ()
 
     def cannot(self, field: str, advice: str) -> InvalidJobError:
         return InvalidJobError(f"{type(self).__name__} cannot honour Job({field}=...). {advice}")

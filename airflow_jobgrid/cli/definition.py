@@ -136,6 +136,12 @@ def get_commands() -> list[GroupCommand]:
             function="administration.controller",
         ),
         _command(
+            "doctor",
+            "Check the ledger, controllers, connections and permissions, and say how to mend each",
+            ARG_OUTPUT,
+            function="doctor.command.doctor",
+        ),
+        _command(
             "db",
             "Create or upgrade the ledger and show which one it is, or remove old runs from it",
             Arg(

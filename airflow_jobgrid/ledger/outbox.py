@@ -56,6 +56,16 @@ def due_destinations(tx: Transaction) -> list[tuple[Channel, str]]:
     return [(Channel(channel), place) for channel, place in tx.execute(_DUE_DESTINATIONS, {"now": tx.now})]
 
 
+def pending_destinations(tx: Transaction) -> set[tuple[Channel, str]]:
+    query = sa.select(*deliveries.c["channel", "destination"]).where(deliveries.c.due_at.is_not(None))
+    return {(Channel(channel), place) for channel, place in tx.execute(query.distinct())}
+
+
+def count_failing(tx: Transaction) -> int:
+    query = sa.select(sa.func.count(deliveries.c.error)).where(deliveries.c.due_at.is_not(None))
+    return tx.execute(query).scalar_one()
+
+
 def claim_next(tx: Transaction, channel: Channel, destination: str) -> Delivery | None:
     query = sa.select(*(deliveries.c[name] for name in Delivery._fields)).where(
         _IS_DUE, deliveries.c.channel == channel, deliveries.c.destination == destination

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from posixpath import normpath
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
 from airflow_jobgrid.backends.cloud_batch import machines
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError, suggest
+from airflow_jobgrid.core.findings import Finding
 from airflow_jobgrid.core.quantities import parse_size
 from airflow_jobgrid.core.spec import JobSpec
 
@@ -129,6 +130,13 @@ class CloudBatch(BackendConfig):
         except ImportError as error:
             raise BackendError(f"{error}. Install airflow-jobgrid with its google extra.") from None
         return CloudBatchBackend(self, context)
+
+    def examine(self, context: BackendContext) -> Iterable[Finding]:
+        try:
+            from airflow_jobgrid.backends.cloud_batch.examining import examine
+        except ImportError as error:
+            raise BackendError(f"{error}. Install airflow-jobgrid with its google extra.") from None
+        return examine(self, context)
 
     def _check_labels(self, spec: JobSpec) -> None:
         labels = {**(self.labels or {}), **spec.labels}

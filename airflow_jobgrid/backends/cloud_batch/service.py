@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import google.auth
@@ -77,14 +78,23 @@ class Service:
         with suppress(exceptions.NotFound, exceptions.FailedPrecondition, exceptions.InvalidArgument):
             self._batch.cancel_job(request, **_ONCE)
 
-    def log_page(self, query: str, page_token: str) -> Any:
+    def log_page(self, query: str, page_token: str, timeout: float = _ONCE["timeout"]) -> Any:
         request = {
             "resource_names": [f"projects/{self.project}"],
             "filter": f'logName="projects/{self.project}/logs/batch_task_logs" AND {query}',
             "page_size": 1000,
             "page_token": page_token,
         }
-        return next(iter(self._logging.list_log_entries(request, **_ONCE).pages))
+        return next(iter(self._logging.list_log_entries(request, retry=None, timeout=timeout).pages))
+
+    def list_one_job(self, timeout: float) -> None:
+        parent = f"projects/{self.project}/locations/{self._region}"
+        self._batch.list_jobs(
+            batch_v1.ListJobsRequest(parent=parent, page_size=1), retry=None, timeout=timeout
+        )
+
+    def list_newest_logs(self, timeout: float) -> None:
+        self.log_page(f'timestamp>="{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"', "", timeout)
 
     def link(self, job_id: str) -> str:
         page = f"batch/jobsDetail/regions/{self._region}/jobs/{job_id}/details"

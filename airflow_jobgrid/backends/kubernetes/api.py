@@ -46,8 +46,10 @@ class ApiError(BackendError):
 
 
 class Api:
-    def __init__(self, access: Access) -> None:
-        self._base = f"{access.configuration.host.rstrip('/')}/api/v1/namespaces/{access.namespace}"
+    def __init__(self, access: Access, *, timeout: float = _TIMEOUT_SECONDS, tries: int = _TRIES) -> None:
+        self._server = access.configuration.host.rstrip("/")
+        self._base = f"{self._server}/api/v1/namespaces/{access.namespace}"
+        self._timeout, self._tries = timeout, tries
         self._configuration = access.configuration
         self._configuration.connection_pool_maxsize = 4 * CONCURRENCY
         self._connections = RESTClientObject(self._configuration).pool_manager
@@ -59,9 +61,7 @@ class Api:
     def call(self, method: str, path: str, body: Json | None = None, /, **query: Any) -> Json:
         """Send a request that is safe to repeat, backing off while the server is busy or away."""
         with self._translated():
-            reply: Json = json.loads(
-                self._send(method, path, body, query, _TIMEOUT_SECONDS, stream=False).data
-            )
+            reply: Json = json.loads(self._send(method, path, body, query, self._timeout, stream=False).data)
         return reply
 
     def find(self, method: str, path: str, body: Json | None = None) -> Json | None:
@@ -102,7 +102,8 @@ class Api:
         self, method: str, path: str, body: Json | None, query: Json, timeout: float | None, *, stream: bool
     ) -> Any:
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        url = f"{self._base}/{path}?{urlencode(query)}"
+        place = f"{self._server}{path}" if path.startswith("/") else f"{self._base}/{path}"
+        url = f"{place}?{urlencode(query)}"
         tries = 0
         while True:
             pause = _FIRST_BACKOFF_SECONDS * 2**tries * random.uniform(1, 1.5)
@@ -130,7 +131,7 @@ class Api:
                 tries += 1
                 if (
                     not error.is_transient
-                    or tries == _TRIES
+                    or tries == self._tries
                     or self.closed.wait(min(pause, _LONGEST_BACKOFF_SECONDS))
                 ):
                     raise

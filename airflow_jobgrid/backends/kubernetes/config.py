@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
 from airflow_jobgrid.backends.kubernetes.checks import PodCheck
 from airflow_jobgrid.backends.kubernetes.names import MAIN, PREFIX
 from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.findings import Finding
 from airflow_jobgrid.core.spec import JobSpec
 
 # They travel in one Secret, which holds 1 MiB.
@@ -86,6 +87,13 @@ class Kubernetes(BackendConfig):
         except ModuleNotFoundError as error:
             raise BackendError(f"{error}. Install airflow-jobgrid with its kubernetes extra.") from None
         return KubernetesBackend(self, context)
+
+    def examine(self, context: BackendContext) -> Iterable[Finding]:
+        try:
+            from airflow_jobgrid.backends.kubernetes.examining import examine
+        except ModuleNotFoundError as error:
+            raise BackendError(f"{error}. Install airflow-jobgrid with its kubernetes extra.") from None
+        return examine(self, context)
 
     def _check_overrides(self, pod: Any, containers: set[str]) -> None:
         is_pod = isinstance(pod, Mapping) and pod.keys() <= {"apiVersion", "kind", "metadata", "spec"}

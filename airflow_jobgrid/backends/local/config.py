@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from posixpath import normpath
 from typing import ClassVar
 
 from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
 from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.findings import Finding
 from airflow_jobgrid.core.spec import JobSpec, MountPoint
 
 _FILE_SCHEME = "file://"
@@ -66,6 +67,13 @@ class LocalPool(BackendConfig):
         from airflow_jobgrid.backends.local.client import LocalBackend
 
         return LocalBackend(context)
+
+    def examine(self, context: BackendContext) -> Iterable[Finding]:
+        from airflow_jobgrid.backends.local import examining
+
+        yield examining.state_folder(context.state_dir)
+        if self.containers:
+            yield examining.container_engine()
 
     def _check_mount(self, mount: MountPoint, *, in_container: bool) -> None:
         if not mount.source.startswith(_FILE_SCHEME):

@@ -101,7 +101,7 @@ class Connection:
             with self._layout.shepherd_log.open("ab") as log:
                 subprocess.run(
                     [sys.executable, "-P", "-Xutf8", "-m", f"{__package__}.shepherd", self._layout.root],
-                    env=_shepherd_environment(),
+                    env=shepherd_environment(),
                     cwd="/",
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -126,7 +126,7 @@ def _basics() -> dict[str, str]:
     return {"PATH": os.defpath, **_own(*_FOR_JOBS)}
 
 
-def _shepherd_environment() -> dict[str, str]:
+def shepherd_environment() -> dict[str, str]:
     env = {**_basics(), **_own(*_FOR_PYTHON, *_FOR_ENGINES)}
     env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     # An engine on another host could not see the files that containers are given.

@@ -23,7 +23,7 @@ from airflow_jobgrid.backends.local.trees import Child
 from airflow_jobgrid.backends.local.verdicts import CannotRunError, Failure
 from airflow_jobgrid.core.states import Cause, Phase
 
-_ENGINES = ("podman", "docker")
+ENGINES = ("podman", "docker")
 _PROBE_TIMEOUT = 20.0
 _PROBE_AGAIN_AFTER = 30.0
 _CALL_TIMEOUT = 120.0
@@ -95,7 +95,7 @@ class ContainerAttempt(Attempt):
 
     def _probe(self, search_path: str) -> Steps[_Probe]:
         complaints = []
-        for name in _ENGINES:
+        for name in ENGINES:
             if (engine := shutil.which(name, path=search_path)) is None:
                 complaints.append(f"{name} is not installed")
                 continue

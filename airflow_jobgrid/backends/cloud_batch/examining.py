@@ -1,0 +1,44 @@
+"""Whether the controller can read a project's Batch jobs and their logs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from google.api_core import exceptions
+from google.auth.exceptions import GoogleAuthError
+
+from airflow_jobgrid.backends.base import BackendContext
+from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
+from airflow_jobgrid.backends.cloud_batch.service import Service
+from airflow_jobgrid.core.findings import Finding
+
+_TIMEOUT_SECONDS = 10
+
+
+def examine(config: CloudBatch, context: BackendContext) -> Iterator[Finding]:
+    with closing(Service(config, context)) as service:
+        where = f"of the project {service.project}"
+        yield _try(service.list_one_job, f"list the Batch jobs {where}", "batch", "roles/batch.jobsEditor")
+        if not config.logs_path:
+            yield _try(service.list_newest_logs, f"read the logs {where}", "logging", "roles/logging.viewer")
+
+
+def _try(call: Callable[[float], None], what: str, api: str, role: str) -> Finding:
+    try:
+        call(_TIMEOUT_SECONDS)
+    except exceptions.PermissionDenied as error:
+        fix = f"Enable {api}.googleapis.com, and give the controller's account {role}."
+        return Finding.failed(f"It may not {what}: {error.message}", fix)
+    except (exceptions.Unauthenticated, GoogleAuthError):
+        return Finding.failed(
+            f"It cannot {what}: its credentials are refused.", "Renew the connection's key."
+        )
+    except exceptions.ResourceExhausted as error:
+        return Finding.warning(
+            f"It cannot {what} now: {error.message}", "Wait a minute, or raise that quota."
+        )
+    except exceptions.GoogleAPICallError as error:
+        fix = "Check project=, region= and endpoint=, and that this machine can reach the service."
+        return Finding.failed(f"It cannot {what}: {error.message}", fix)
+    return Finding.ok(f"It can {what}.")

@@ -1,0 +1,99 @@
+"""Whether the controller may use a namespace, and whether our finalizer holds up pods there."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+
+from airflow_jobgrid.backends.base import BackendContext
+from airflow_jobgrid.backends.kubernetes import names
+from airflow_jobgrid.backends.kubernetes.api import Api, ApiError
+from airflow_jobgrid.backends.kubernetes.config import Kubernetes
+from airflow_jobgrid.backends.kubernetes.credentials import find_access
+from airflow_jobgrid.backends.kubernetes.pods import Pod
+from airflow_jobgrid.core.findings import Finding
+
+PERMISSIONS = {
+    "pods": ("create", "get", "list", "watch", "patch", "delete", "deletecollection"),
+    "pods/log": ("get",),
+    "events": ("list", "watch"),
+    "secrets": ("create",),
+    "services": ("create",),
+}
+"""The Role of `docs/kubernetes.md`."""
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_TIMEOUT_SECONDS = 10
+_PAGE, _MOST_PAGES = 500, 10
+_RELEASE_SECONDS = 60  # A controller lets go of a pod well within this time of its end.
+_MOST_NAMED = 5
+_UNFINALIZE = json.dumps({"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}})
+
+
+def examine(config: Kubernetes, context: BackendContext) -> Iterator[Finding]:
+    access = find_access(config, context)
+    with closing(Api(access, timeout=_TIMEOUT_SECONDS, tries=1)) as api:
+        try:
+            denied = _denied(api, access.namespace)
+            yield _permissions(denied, access.namespace)
+            if "list pods" not in denied:
+                yield from _finalizers(api, access.namespace, context.ledger_id)
+        except ApiError as error:
+            fix = "Renew the credentials" if error.status == 401 else "Check the cluster and its address"
+            yield Finding.failed(
+                f"The cluster cannot be asked: {error}.", f"{fix} in the connection or kubeconfig."
+            )
+
+
+def _denied(api: Api, namespace: str) -> list[str]:
+    def is_allowed(verb: str, path: str) -> bool:
+        resource, _, subresource = path.partition("/")
+        asked = {"namespace": namespace, "verb": verb, "resource": resource, "subresource": subresource}
+        return bool(api.call("POST", _REVIEWS, {"spec": {"resourceAttributes": asked}})["status"]["allowed"])
+
+    wanted = [(verb, path) for path, verbs in PERMISSIONS.items() for verb in verbs]
+    return [f"{verb} {path}" for verb, path in wanted if not is_allowed(verb, path)]
+
+
+def _permissions(denied: list[str], namespace: str) -> Finding:
+    if not denied:
+        return Finding.ok(f"It has every permission that it needs in the namespace {namespace}.")
+    return Finding.failed(
+        f"In the namespace {namespace} it may not: {', '.join(denied)}.",
+        "Apply the Role and RoleBinding of docs/kubernetes.md there, for the controller's account.",
+    )
+
+
+def _finalizers(api: Api, namespace: str, own_ledger: str) -> Iterator[Finding]:
+    holding = [pod for pod in _our_pods(api) if names.FINALIZER in pod.metadata.get("finalizers", ())]
+    overdue: dict[str, list[str]] = defaultdict(list)
+    for pod in holding:
+        ended_at = (pod.finished_at or pod.changed_at) if pod.has_finished else pod.deleted_at
+        if ended_at and time.time() > ended_at + _RELEASE_SECONDS:
+            overdue[pod.labels.get(names.LEDGER, "")].append(pod.name)
+    if not overdue:
+        yield Finding.ok(f"No pod is stuck on the finalizer {names.FINALIZER}; {len(holding):,} carry it.")
+    for ledger, pods in overdue.items():
+        shown = ", ".join(pods[:_MOST_NAMED]) + ", ..." * (len(pods) > _MOST_NAMED)
+        whose = "this ledger" if ledger == own_ledger else f"another ledger, {ledger},"
+        kubectl = f"kubectl -n {namespace}"
+        yield Finding.warning(
+            f"{len(pods):,} pods of {whose} have ended or been deleted, and still hold the finalizer "
+            f"{names.FINALIZER}: {shown}.",
+            "That ledger's controller frees them when it next drives this namespace. If none will, give up "
+            f"their outcomes with: {kubectl} get pods -l {names.LEDGER}={ledger} -o name | "
+            f"xargs -r {kubectl} patch -p '{_UNFINALIZE}'",
+        )
+
+
+def _our_pods(api: Api) -> Iterator[Pod]:
+    query = {"labelSelector": names.selector(names.MANAGED_BY), "limit": _PAGE}
+    for _ in range(_MOST_PAGES):
+        page = api.call("GET", "pods", **query)
+        yield from map(Pod, page["items"])
+        if not (token := page["metadata"].get("continue")):
+            return
+        query["continue"] = token

@@ -1,0 +1,1 @@
+"""`airflow jobgrid doctor`: a module for each thing that it examines."""

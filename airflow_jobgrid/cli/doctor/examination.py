@@ -1,0 +1,75 @@
+"""Running checks so that none can end the command, hold it up or print a secret."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from airflow_jobgrid.core.findings import Finding, Status
+from airflow_jobgrid.core.masking import Mask
+from airflow_jobgrid.core.output import printable
+from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
+
+_PATIENCE_SECONDS = 30
+_SECRET_FIELD = re.compile(r"password|secret|token|private|keyfile_dict|kube_config$")
+
+
+class Check(NamedTuple):
+    name: str
+    examine: Callable[[], Iterable[Finding]]
+    usual_fix: str  # for when it raises or hangs
+    is_advisory: bool = False  # whether its failures are only warnings
+
+
+class Examination:
+    def __init__(self) -> None:
+        self.surroundings = AirflowSurroundings()
+        self._findings: list[tuple[str, Finding]] = []
+        self._secrets: list[str] = []
+
+    def run(self, *checks: Check) -> bool:
+        """Run checks side by side, and tell whether all have passed."""
+        deadline, has_passed = time.monotonic() + _PATIENCE_SECONDS, True
+        for check, (thread, so_far) in [(check, _start(check)) for check in checks]:
+            thread.join(max(0, deadline - time.monotonic()))
+            late = Finding.failed(f"The check got no answer within {_PATIENCE_SECONDS} s.", check.usual_fix)
+            findings = [late] if thread.is_alive() else []
+            for finding in [*so_far, *findings]:
+                self._findings.append((check.name, finding.as_warning() if check.is_advisory else finding))
+                has_passed &= finding.status is not Status.FAILED
+        return has_passed
+
+    def connection(self, conn_id: str) -> Mapping[str, str] | None:
+        found = self.surroundings.connection(conn_id)
+        self._secrets.extend([value for name, value in (found or {}).items() if _SECRET_FIELD.search(name)])
+        return found
+
+    def rows(self) -> list[dict[str, str | None]]:
+        mask = Mask(self._secrets)  # What a server says of a request can quote it.
+        return [
+            {
+                "check": name,
+                "status": status.value,
+                "message": printable(" ".join(mask.apply_to_text(message).split())),
+                "fix": fix and printable(fix),
+            }
+            for name, (status, message, fix) in self._findings
+        ]
+
+
+def _start(check: Check) -> tuple[threading.Thread, list[Finding]]:
+    findings: list[Finding] = []
+
+    def collect() -> None:
+        try:
+            for finding in check.examine():
+                findings.append(finding)
+        except Exception as error:
+            findings.append(Finding.of_error(error, check.usual_fix))
+
+    thread = threading.Thread(target=collect, name=f"jobgrid doctor {check.name}", daemon=True)
+    thread.start()
+    return thread, findings
