@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import gc
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -43,9 +45,16 @@ async def open_ledger(expected_id: str | None, log: Logger) -> Ledger:
 
 
 def _load_and_open() -> Ledger:
+    _load()
+    return settings.open_ledger()
+
+
+@cache
+def _load() -> None:
     for name in _USED_BY_TRIGGERS:
         import_module(f"airflow_jobgrid.execution.{name}")
-    return settings.open_ledger()
+    # A full collection stalls the loop for a quarter of a second, nearly all of it spent on imported modules.
+    gc.freeze()
 
 
 async def latest_sequence(ledger: Ledger) -> int:
