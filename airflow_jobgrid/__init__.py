@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow_jobgrid.backends.kubernetes.checks import PodCheck as PodCheck
     from airflow_jobgrid.backends.kubernetes.config import Kubernetes as Kubernetes
     from airflow_jobgrid.backends.local.config import LocalPool as LocalPool
+    from airflow_jobgrid.backends.slurm.config import Slurm as Slurm
     from airflow_jobgrid.core.announcements import Webhook as Webhook
     from airflow_jobgrid.core.capacity import Capacity as Capacity
     from airflow_jobgrid.core.costs import Rates as Rates
@@ -41,6 +42,7 @@ _NAMES_BY_MODULE = {
     "backends.kubernetes.checks": ["PodCheck"],
     "backends.kubernetes.config": ["Kubernetes"],
     "backends.local.config": ["LocalPool"],
+    "backends.slurm.config": ["Slurm"],
     "core.announcements": ["Webhook"],
     "core.capacity": ["Capacity"],
     "core.costs": ["Rates"],

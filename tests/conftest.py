@@ -12,6 +12,7 @@ from scripts.local_airflow import LocalAirflow
 from tests.support.kubernetes import Namespace, start_cluster, stop_cluster
 from tests.support.postgres import start_postgres, stop_postgres
 from tests.support.s3 import Bucket, S3Server
+from tests.support.slurm import SlurmCluster
 
 # Before anything imports Airflow, which reads its settings once.
 AIRFLOW_HOME = tempfile.mkdtemp(prefix="jobgrid-tests-")
@@ -38,6 +39,7 @@ def pytest_unconfigure():
     stop_postgres(Path(AIRFLOW_HOME))
     S3Server(Path(AIRFLOW_HOME)).stop()
     stop_cluster(Path(AIRFLOW_HOME))
+    SlurmCluster.stop_all(Path(AIRFLOW_HOME))
     if not os.environ.get("JOBGRID_TESTS_KEEP"):
         shutil.rmtree(AIRFLOW_HOME, ignore_errors=True)
 
@@ -88,6 +90,12 @@ def namespace(cluster):
     namespace = Namespace(cluster)
     yield namespace
     namespace.wait_until_empty()
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster(shared_folder):
+    """Without accounting, and for all tests, so none may disturb it."""
+    return SlurmCluster(shared_folder, "plain").start()
 
 
 @pytest.fixture

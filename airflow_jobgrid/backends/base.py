@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
+from posixpath import normpath
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_jobgrid.core import fields
@@ -34,6 +36,15 @@ __all__ = [
 
 class BackendError(JobGridError):
     """The backend cannot be reached or used for now. Nothing fails; waiting jobs show the message."""
+
+
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    """Wrap the import of a client library, so that a missing one says what to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise BackendError(f"{error}. Install airflow-jobgrid with its {name} extra.") from None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -81,6 +92,15 @@ class BackendConfig(Value, ABC):
 
     def cannot(self, field: str, advice: str) -> InvalidJobError:
         return InvalidJobError(f"{type(self).__name__} cannot honour Job({field}=...). {advice}")
+
+    def check_host_mounts(self, spec: JobSpec, *, in_container: bool) -> None:
+        """For backends that can mount nothing but the folders of a job's machine."""
+        for mount in spec.mounts:
+            if (source := mount.host_path) is None:
+                raise self.cannot("mounts", f"It mounts only file:///host/dir, not {mount.source}.")
+            if not in_container and (mount.read_only or normpath(source) != normpath(mount.path)):
+                advice = f"Outside a container, {source} cannot be moved or made read-only."
+                raise self.cannot("mounts", f"{advice} Give it its own path, or run the job in an image.")
 
 
 @dataclass(frozen=True)

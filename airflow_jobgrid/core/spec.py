@@ -30,6 +30,10 @@ class MountPoint:
     path: str
     read_only: bool = False
 
+    @property
+    def host_path(self) -> str | None:
+        return self.source.removeprefix("file://") if self.source.startswith("file://") else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
@@ -89,6 +93,10 @@ class JobSpec:
         """What reaches the job as files, by role."""
         texts = {"script": self.script, "prolog": self.prolog, "epilog": self.epilog, "input": self.input}
         return {role: text for role, text in texts.items() if text is not None}
+
+    def is_in_own_folder(self, path: str) -> bool:
+        """Tell whether a path, as the job sees it, is in the private folder of a job without `workdir`."""
+        return not (self.workdir or path.startswith("/") or ".." in path.split("/"))
 
     @cached_property
     def _uses_item(self) -> bool:

@@ -5,6 +5,7 @@ from tests.backends.driver import Driver
 from tests.backends.local.support import fake_engines, local_pool
 from tests.support.kubernetes import BUSYBOX
 from tests.support.servers import lab
+from tests.support.slurm import AWKWARD_NAME, SlurmCluster
 
 
 @pytest.fixture
@@ -42,7 +43,30 @@ def cloud_batch(stand_in, tmp_path):
     driver.backend.close()
 
 
-@pytest.fixture(params=["host", "podman", "kubernetes", "cloud_batch"])
+def drive_slurm(cluster, folder, **arguments):
+    driver = Driver(cluster.backend(folder / AWKWARD_NAME, **arguments), folder, cluster.connections)
+    yield driver
+    driver.observe()
+    driver.backend.release({*driver.live, *driver.reports})
+    driver.backend.close()
+
+
+@pytest.fixture
+def slurm(slurm_cluster, tmp_path):
+    yield from drive_slurm(slurm_cluster, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def accounting_cluster(shared_folder):
+    return SlurmCluster(shared_folder, "accounting", accounting=True).start()
+
+
+@pytest.fixture
+def slurm_over_ssh(accounting_cluster, tmp_path):
+    yield from drive_slurm(accounting_cluster, tmp_path, ssh_conn_id="login")
+
+
+@pytest.fixture(params=["host", "podman", "kubernetes", "cloud_batch", "slurm", "slurm_over_ssh"])
 def driver(request):
     """Each backend in turn. To add one, name a fixture here that yields its `Driver`."""
     return request.getfixturevalue(request.param)

@@ -11,8 +11,8 @@ import httpx
 import yaml
 
 from airflow_jobgrid.backends.kubernetes.config import Kubernetes
-from scripts.local_airflow import free_port, wait_until
-from tests.support.servers import lab, locked, unavailable
+from scripts.local_airflow import wait_until
+from tests.support.servers import free_ports, lab, locked, unavailable
 
 BUSYBOX, PYTHON = "jobgrid.test/busybox:1", "jobgrid.test/python:1"
 MANUAL = Path(__file__).parent.parent.parent / "docs" / "kubernetes.md"
@@ -24,18 +24,13 @@ def start_cluster(folder):
     if not any(CACHE.glob("installed-*")):
         unavailable("Kubernetes is missing; run tests/lab/kubernetes.sh install")
     with locked(folder / "starting-kubernetes"):
-        lab("kubernetes.sh", "up", env={"LAB_DIR": str(folder), "LAB_K8S_PORT": str(five_free_ports())})
+        lab("kubernetes.sh", "up", env={"LAB_DIR": str(folder), "LAB_K8S_PORT": str(free_ports(5, 16443))})
     return Cluster(folder / "kubernetes")
 
 
 def stop_cluster(folder):
     if (folder / "kubernetes").exists():
         lab("kubernetes.sh", "down", env={"LAB_DIR": str(folder)})
-
-
-def five_free_ports():
-    # Below the range that the system hands out, where nothing takes one between our look and their use.
-    return next(p for p in range(16443, 30000, 10) if all(free_port(p + n) == p + n for n in range(5)))
 
 
 class Cluster:

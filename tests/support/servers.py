@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from scripts.local_airflow import free_port
+
 LAB = Path(__file__).parent.parent / "lab"
 
 
@@ -36,3 +38,8 @@ def lab(script, *arguments, env=None):
         unavailable(f"tests/lab/{script} {' '.join(arguments)}: {done.stderr.strip()[-1000:]}")
     exports = [shlex.split(line)[1] for line in done.stdout.splitlines() if line.startswith("export ")]
     return dict(export.split("=", 1) for export in exports)
+
+
+def free_ports(count, lowest):
+    """Return the first of several ports in a row, below the range that the system hands out by itself."""
+    return next(p for p in range(lowest, 32_000, 10) if all(free_port(p + n) == p + n for n in range(count)))

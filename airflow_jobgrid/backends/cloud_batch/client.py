@@ -22,6 +22,7 @@ from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
 from airflow_jobgrid.backends.cloud_batch.forming import Gathering
 from airflow_jobgrid.backends.cloud_batch.logs import Logs
 from airflow_jobgrid.backends.cloud_batch.service import Service
+from airflow_jobgrid.backends.news import News
 from airflow_jobgrid.core.capacity import Limits
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.outcome import Outcome, Progress
@@ -53,8 +54,7 @@ class CloudBatchBackend(Backend):
         self._batches: dict[str, Batch] = {}
         self._batch_of: dict[str, Batch] = {}
         self._stopping: set[str] = set()
-        self._news: dict[str, Report] = {}
-        self._told: dict[str, Report] = {}
+        self._news = News()
         self._is_first_look = True
         self._failing_since: float | None = None
         self._logs_failing_since: float | None = None
@@ -79,8 +79,7 @@ class CloudBatchBackend(Backend):
             if time.monotonic() > self._failing_since + _QUIET_OUTAGE_SECONDS:
                 raise BackendError(f"Google Cloud answers: {_said(error)}") from None
         self._read_logs()
-        news, self._news = self._news, {}
-        if not news:
+        if not (news := self._news.take()):
             time.sleep(wait)
         return news
 
@@ -89,7 +88,7 @@ class CloudBatchBackend(Backend):
         for name in names:
             if name in self._gathering:
                 self._gathering.remove(name)
-                self._tell(name, Unstarted.WITHDRAWN)
+                self._news.tell(name, Unstarted.WITHDRAWN)
 
     def fetch_logs(self, names: Collection[str]) -> Mapping[str, Path]:
         return {name: path for name in names if (path := self._logs.file(name)).exists()}
@@ -99,7 +98,7 @@ class CloudBatchBackend(Backend):
         for name in names:
             self._gathering.remove(name)
             self._stopping.discard(name)
-            self._told.pop(name, None)
+            self._news.forget(name)
             self._logs.file(name).unlink(missing_ok=True)
             if batch := self._batch_of.pop(name, None):
                 del batch.members[name]
@@ -113,19 +112,19 @@ class CloudBatchBackend(Backend):
         for name, recorded in live.items():
             if recorded is None:
                 if name not in self._gathering:
-                    self._tell(name, Unstarted.UNKNOWN)
+                    self._news.tell(name, Unstarted.UNKNOWN)
             elif handle := Handle.parse(recorded):
                 self._gathering.remove(name)
                 batch = self._batches.setdefault(handle.job_id, Batch(handle.job_id, {}, may_exist=True))
                 batch.members[name], batch.uid, self._batch_of[name] = handle, batch.uid or handle.uid, batch
             else:
-                self._tell(name, Outcome(Cause.LOST, time.time(), message="its Batch job is not known"))
+                self._news.tell(name, Outcome(Cause.LOST, time.time(), message="its Batch job is not known"))
 
     def _track(self, batch: Batch) -> None:
         self._batches[batch.job_id] = batch
         for name, handle in batch.members.items():
             self._batch_of[name] = batch
-            self._tell(name, Progress(Phase.WAITING, str(handle)))
+            self._news.tell(name, Progress(Phase.WAITING, str(handle)))
 
     def _poll(self, live: Mapping[str, str | None]) -> None:
         pause = max(_POLL_SECONDS, len(self._batches) / _MOST_JOB_READS_PER_SECOND)
@@ -189,7 +188,7 @@ class CloudBatchBackend(Backend):
     def _end_unstarted(self, batch: Batch, report: Report) -> None:
         batch.is_gone = True
         for name in batch.members:
-            self._tell(name, report)
+            self._news.tell(name, report)
 
     def _update(self, batch: Batch, job: batch_v1.Job | None) -> None:
         if tracking.update(batch, job, self._service):
@@ -210,12 +209,8 @@ class CloudBatchBackend(Backend):
     def _review(self, batch: Batch) -> None:
         link = self._service.link(batch.job_id)
         for name, handle in batch.members.items():
-            if not isinstance(self._told.get(name), Outcome):
-                self._tell(name, verdicts.report(batch, handle, link))
-
-    def _tell(self, name: str, report: Report) -> None:
-        if report != self._told.get(name):
-            self._news[name] = self._told[name] = report
+            if not isinstance(self._news.latest(name), Outcome):
+                self._news.tell(name, verdicts.report(batch, handle, link))
 
 
 def _said(error: Exception) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from posixpath import normpath
 from typing import Any, ClassVar
 
-from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, BackendError
+from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, needing_extra
 from airflow_jobgrid.backends.cloud_batch import machines
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError, suggest
@@ -125,17 +125,13 @@ class CloudBatch(BackendConfig):
         settings._check_settings(spec)
 
     def connect(self, context: BackendContext) -> Backend:
-        try:
+        with needing_extra("google"):
             from airflow_jobgrid.backends.cloud_batch.client import CloudBatchBackend
-        except ImportError as error:
-            raise BackendError(f"{error}. Install airflow-jobgrid with its google extra.") from None
         return CloudBatchBackend(self, context)
 
     def examine(self, context: BackendContext) -> Iterable[Finding]:
-        try:
+        with needing_extra("google"):
             from airflow_jobgrid.backends.cloud_batch.examining import examine
-        except ImportError as error:
-            raise BackendError(f"{error}. Install airflow-jobgrid with its google extra.") from None
         return examine(self, context)
 
     def _check_labels(self, spec: JobSpec) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Collection, Iterator, Sequence
 
@@ -10,6 +9,7 @@ from airflow_jobgrid.backends.base import Launch
 from airflow_jobgrid.backends.cloud_batch import wrapper
 from airflow_jobgrid.backends.cloud_batch.batches import Batch, Handle
 from airflow_jobgrid.backends.cloud_batch.config import CloudBatch
+from airflow_jobgrid.backends.kinship import kin_of
 
 _GATHER_SECONDS, _BACKLOGGED_SECONDS = 0.5, 30
 _MOST_TABLE_BYTES = 400_000
@@ -27,7 +27,7 @@ class Gathering:
         return name in self._kin_of
 
     def add(self, launch: Launch) -> None:
-        kin = self._kin_of[launch.name] = _kin(launch)
+        kin = self._kin_of[launch.name] = kin_of(launch)
         self._waiting.setdefault(kin, {})[launch.name] = launch
         self._since.setdefault(kin, time.monotonic())
 
@@ -53,17 +53,6 @@ class Gathering:
                 for name in members:
                     self.remove(name)
         return batches
-
-
-def _kin(launch: Launch) -> object:
-    spec = launch.spec
-    if spec.replicas > 1:
-        return launch.name
-    # The texts are the same objects for a whole array, so hashing them costs nothing after the first.
-    rest = dataclasses.replace(
-        spec, command=bool(spec.command) * ["-"], args=(), env={}, input=None, script=None
-    )
-    return launch.submission_id, spec.input, spec.script, repr(rest), tuple(launch.secrets.values())
 
 
 def _split(launches: Sequence[Launch], most: int) -> Iterator[list[Launch]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, BackendError
+from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, needing_extra
 from airflow_jobgrid.backends.kubernetes.checks import PodCheck
 from airflow_jobgrid.backends.kubernetes.names import MAIN, PREFIX
 from airflow_jobgrid.core import fields
@@ -82,17 +82,13 @@ class Kubernetes(BackendConfig):
         return [overrides for overrides in (self.overrides, spec.overrides.get(self.kind)) if overrides]
 
     def connect(self, context: BackendContext) -> Backend:
-        try:
+        with needing_extra("kubernetes"):
             from airflow_jobgrid.backends.kubernetes.client import KubernetesBackend
-        except ModuleNotFoundError as error:
-            raise BackendError(f"{error}. Install airflow-jobgrid with its kubernetes extra.") from None
         return KubernetesBackend(self, context)
 
     def examine(self, context: BackendContext) -> Iterable[Finding]:
-        try:
+        with needing_extra("kubernetes"):
             from airflow_jobgrid.backends.kubernetes.examining import examine
-        except ModuleNotFoundError as error:
-            raise BackendError(f"{error}. Install airflow-jobgrid with its kubernetes extra.") from None
         return examine(self, context)
 
     def _check_overrides(self, pod: Any, containers: set[str]) -> None:

@@ -10,7 +10,7 @@ from time import time
 
 from airflow_jobgrid.backends.base import Backend, BackendContext, Launch, Progress, Report, Unstarted
 from airflow_jobgrid.backends.local import machine
-from airflow_jobgrid.backends.local.config import LocalPool, host_path
+from airflow_jobgrid.backends.local.config import LocalPool
 from airflow_jobgrid.backends.local.connection import Connection
 from airflow_jobgrid.backends.local.layout import Layout
 from airflow_jobgrid.backends.local.protocol import WITHDRAWN, End, Order, Plan, Status
@@ -97,7 +97,7 @@ class LocalBackend(Backend):
             timeout=spec.timeout,
             stop_grace=spec.stop_grace,
             image=image,
-            mounts=[(host_path(mount), mount.path, mount.read_only) for mount in spec.mounts],
+            mounts=[(mount.host_path or mount.source, mount.path, mount.read_only) for mount in spec.mounts],
             labels=_labels(launch) if image else {},
             container_options=pool.container_options(spec) if image else (),
         )

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from posixpath import normpath
 from typing import ClassVar
 
 from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.findings import Finding
-from airflow_jobgrid.core.spec import JobSpec, MountPoint
-
-_FILE_SCHEME = "file://"
+from airflow_jobgrid.core.spec import JobSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,8 +44,7 @@ class LocalPool(BackendConfig):
         if not self.containers and not spec.command and spec.script is None:
             advice = "With containers=False the image's own command is not known. Give command= or script=."
             raise self.cannot("image", advice)
-        for mount in spec.mounts:
-            self._check_mount(mount, in_container=bool(self.containers and spec.image))
+        self.check_host_mounts(spec, in_container=bool(self.containers and spec.image))
         self.container_options(spec)
 
     def container_options(self, spec: JobSpec) -> list[str]:
@@ -74,14 +70,3 @@ class LocalPool(BackendConfig):
         yield examining.state_folder(context.state_dir)
         if self.containers:
             yield examining.container_engine()
-
-    def _check_mount(self, mount: MountPoint, *, in_container: bool) -> None:
-        if not mount.source.startswith(_FILE_SCHEME):
-            raise self.cannot("mounts", f"It mounts only file:///host/dir, not {mount.source}.")
-        if not in_container and (mount.read_only or normpath(host_path(mount)) != normpath(mount.path)):
-            advice = f"Outside a container, {host_path(mount)} cannot be moved or made read-only."
-            raise self.cannot("mounts", f"{advice} Give it its own path, or run the job in an image.")
-
-
-def host_path(mount: MountPoint) -> str:
-    return mount.source.removeprefix(_FILE_SCHEME)

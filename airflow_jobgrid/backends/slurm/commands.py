@@ -1,0 +1,148 @@
+"""Slurm's own commands. It reads their text formats, since the JSON ones vary by version and mislead."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from airflow_jobgrid.backends.base import BackendError
+from airflow_jobgrid.backends.slurm.batches import Batch
+from airflow_jobgrid.backends.slurm.folder import Folder
+from airflow_jobgrid.backends.slurm.records import Row
+
+# A user's profile may set these, and they would hide jobs or change what is printed.
+_NO_PREFERENCES = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SACCT_@} SBATCH_WAIT SBATCH_CLUSTERS SBATCH_ARRAY_INX"
+_FIELDS = "Name:|,JobArrayID:|,State:|,exit_code:|,Reason:"
+_SBATCH_SECONDS = 30  # It retries for minutes while the cluster is full.
+_MOST_RANGES = 500
+
+
+class Trouble(Enum):
+    LIMIT = auto()  # too many jobs for now
+    DOUBT = auto()  # it may pass, and the job may have been submitted
+    NO_NODE = auto()
+    INVALID = auto()
+
+
+_TROUBLES = {
+    Trouble.LIMIT: r"MaxSubmit|GrpSubmit|temporarily unable|temporarily unavailable",
+    Trouble.DOUBT: r"timed out|Unable to contact|Zero Bytes|[Cc]onnection|[Cc]ommunication|authentication"
+    r"|munge|standby|I/O error|Unexpected m|not available \(inactive|temporarily disabled"
+    r"|configuration file",
+    Trouble.NO_NODE: r"configuration is not available|can not be satisfied|than permitted|Node count spec",
+}
+
+
+class Refusal(NamedTuple):
+    trouble: Trouble
+    message: str
+
+
+class Commands:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    @cached_property
+    def largest_array(self) -> int:
+        if "\\" in self._folder.path:  # Then Slurm fills in no pattern, and tasks would share one log.
+            return 1
+        config = self._output("scontrol show config")
+        limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.MULTILINE)
+        return max(1, min(map(int, limits), default=1))
+
+    def rows(self) -> dict[tuple[str, int], dict[str, Row]]:
+        """Return the rows of all our jobs that Slurm remembers, by batch and slot, from one query."""
+        output = self._output(f"squeue --me --all --array --states=all --noheader --Format='{_FIELDS}'")
+        pattern = rf"^({self._folder.name}-\w+)\|(\d+(?:_(\S+?))?)\|(\w+)\|(\d+)[^|]*\|(.*)$"
+        found: dict[tuple[str, int], dict[str, Row]] = defaultdict(dict)
+        for batch, job, slots, state, status, reason in re.findall(pattern, output, re.MULTILINE):
+            for slot in _expand(slots or "0"):
+                task = f"{job.partition('_')[0]}_{slot}" if slots else job
+                found[batch, slot][task] = Row(task, state, reason.strip(), int(status))
+        return found
+
+    def accounted(self, jobs: Collection[str]) -> dict[str, Row]:
+        """Return what accounting knows of jobs, which is nothing where there is none."""
+        command = f"sacct --noheader --parsable2 --allocations --format=JobID,State --jobs={','.join(jobs)}"
+        output = self._folder.run(f"{_NO_PREFERENCES}; timeout 20 {command}").output if jobs else ""
+        return {job: Row(job, state) for job, state in re.findall(r"^([\d_]+)\|(\w+)", output, re.MULTILINE)}
+
+    def submit(self, batch: Batch, slots: Sequence[int]) -> dict[int, str] | Refusal:
+        """Return the job for each slot."""
+        is_array = len(batch.manifest.names) > 1
+        folder = f"{self._folder.path}/{batch.name}"
+        literal = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
+        ours = [f"--output={literal}/{'%a' if is_array else 0}/log"]
+        ours += [f"--array={','.join(_ranges(slots))}"] * is_array
+        ours += [
+            f"--job-name={batch.name}",
+            "--open-mode=append",
+            "--no-requeue",
+            "--export=ALL",
+            "--parsable",
+        ]
+        words = ["sbatch", *batch.manifest.options, *ours, "wrapper.sh", folder]
+        reply = self._folder.run(
+            f"{_NO_PREFERENCES}; cd {batch.name} && timeout {_SBATCH_SECONDS} {shlex.join(words)} </dev/null"
+        )
+        if not reply.code and (job := re.search(r"^(\d+)(;\S+)?$", reply.output, re.MULTILINE)):
+            return {slot: f"{job[1]}_{slot}" if is_array else job[1] for slot in slots}
+        message = reply.complaint.replace("sbatch: error: ", "").replace("Batch job submission failed: ", "")
+        otherwise = Trouble.INVALID if reply.code in {1, 255} else Trouble.DOUBT
+        matching = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, message))
+        return Refusal(next(matching, otherwise), message)
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        self._scancel("", jobs)
+
+    def ask_to_stop(self, jobs: Collection[str], *, have_replicas: bool) -> None:
+        """Have wrappers stop their jobs. `scancel` would allow only the cluster's grace, and no epilog."""
+        # The wrappers of replicas are a step, which is signalled by default, and which `--full` misses.
+        self._scancel("--signal=URG" if have_replicas else "--signal=URG --batch", jobs)
+
+    def _scancel(self, options: str, jobs: Collection[str]) -> None:
+        if not jobs:
+            return
+        arrays: dict[str, list[int]] = defaultdict(list)
+        for array, slot in (job.split("_") for job in jobs if "_" in job):
+            arrays[array].append(int(slot))
+        words = [job for job in jobs if "_" not in job]
+        for array, slots in arrays.items():
+            ranges = _ranges(sorted(slots))
+            starts = range(0, len(ranges), _MOST_RANGES)
+            words += [f"{array}_[{','.join(ranges[at : at + _MOST_RANGES])}]" for at in starts]
+        reply = self._folder.run(
+            f"{_NO_PREFERENCES}; echo {shlex.join(words)} | xargs timeout 60 scancel --quiet {options}"
+        )
+        # It also fails for jobs that have just ended.
+        if reply.code and re.search(_TROUBLES[Trouble.DOUBT] + "|No such file|^$", reply.output):
+            raise BackendError(f"Slurm's scancel failed: {reply.complaint}")
+
+    def _output(self, command: str) -> str:
+        reply, program = self._folder.run(f"{_NO_PREFERENCES}; {command}"), command.split()[0]
+        if reply.code == 127:
+            raise BackendError(f"Slurm's {program} is not on PATH. Set ssh_conn_id= or setup= on Slurm(...).")
+        if reply.code:
+            raise BackendError(f"Slurm's {program} failed: {reply.complaint}")
+        return reply.output
+
+
+def _ranges(numbers: Iterable[int]) -> list[str]:
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in spans]
+
+
+def _expand(ranges: str) -> Iterable[int]:
+    """Even with `--array`, tasks that were cancelled together while pending can share a row."""
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges.partition("%")[0]):
+        yield from range(int(first), int(last or first) + 1)

@@ -1,0 +1,153 @@
+"""One SSH connection to a login node, from the fields of an Airflow `ssh` connection."""
+
+from __future__ import annotations
+
+import base64
+import io
+import logging
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import paramiko
+
+from airflow_jobgrid.backends.base import BackendError
+from airflow_jobgrid.backends.slurm.shell import READER, TIMEOUT_SECONDS, Shell
+
+_CONNECT_SECONDS = 20
+_KEEPALIVE_SECONDS = 30
+_KNOWN_HOSTS = ("/etc/ssh/ssh_known_hosts", "~/.ssh/known_hosts")
+_TROUBLES = (paramiko.SSHException, OSError, EOFError)
+
+# Clusters lock an account that keeps failing to log in, so refused credentials get a rest.
+_REST_SECONDS = 300
+_refused_at: dict[int, float] = {}
+
+logging.getLogger("paramiko").setLevel(logging.CRITICAL)  # It logs a traceback for each error that it raises.
+
+
+class _RefuseStrangers(paramiko.MissingHostKeyPolicy):
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        raise BackendError(
+            f"The host key of {hostname} is not known. It offers {key.get_name()} {key.fingerprint}. "
+            "If that is right, add the key to ~/.ssh/known_hosts or to the connection's extra host_key."
+        )
+
+
+class SshShell(Shell):
+    def __init__(self, connection: Mapping[str, str]) -> None:
+        if not connection.get("host"):
+            raise BackendError("The ssh connection has no host. Give it the login node's name.")
+        self._host, self._port = connection["host"], int(connection.get("port") or 22)
+        self._client = paramiko.SSHClient()
+        try:
+            self._trust_known_hosts(connection)
+            self._log_in(connection)
+            self._channel = self._open_channel()
+        except BaseException:
+            self._client.close()
+            raise
+
+    def _send(self, data: bytes) -> None:
+        piece = 2**16  # Paramiko copies all that is left for each packet.
+        for start in range(0, len(data), piece):
+            self._channel.sendall(data[start : start + piece])
+
+    def _receive(self, most: int) -> bytes:
+        return self._channel.recv(most)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _trust_known_hosts(self, connection: Mapping[str, str]) -> None:
+        self._client.set_missing_host_key_policy(_RefuseStrangers())
+        if host_key := connection.get("host_key"):
+            name = self._host if self._port == 22 else f"[{self._host}]:{self._port}"
+            key = _public_key(host_key)
+            self._client.get_host_keys().add(name, key.get_name(), key)
+            return
+        for file in [connection["known_hosts"]] if connection.get("known_hosts") else _KNOWN_HOSTS:
+            with suppress(OSError):
+                for line in Path(file).expanduser().read_text(errors="replace").splitlines():
+                    self._trust(line)
+
+    def _trust(self, line: str) -> None:
+        """Paramiko's own reader gives up on a whole file for one line that it does not understand."""
+        if line.strip()[:1] not in "#@":
+            with suppress(paramiko.SSHException, paramiko.hostkeys.InvalidHostKey, ValueError):
+                if not (entry := paramiko.hostkeys.HostKeyEntry.from_line(line.strip())):
+                    return
+                for name in entry.hostnames:
+                    self._client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+
+    def _log_in(self, connection: Mapping[str, str]) -> None:
+        credentials = hash(frozenset(connection.items()))
+        refusal = f"{self._host} refuses the login. Correct the ssh connection's login, key or password."
+        if time.monotonic() < _refused_at.get(credentials, -math.inf) + _REST_SECONDS:
+            raise BackendError(refusal)
+        key, proxy = _private_key(connection), connection.get("host_proxy_cmd")
+        uses_defaults = not (key or connection.get("password"))
+        try:
+            self._client.connect(
+                self._host,
+                self._port,
+                username=connection.get("login"),
+                password=connection.get("password"),
+                pkey=key,
+                allow_agent=uses_defaults,
+                look_for_keys=uses_defaults,
+                timeout=_CONNECT_SECONDS,
+                sock=paramiko.ProxyCommand(proxy) if proxy else None,
+            )
+        except paramiko.BadHostKeyException as error:
+            raise BackendError(
+                f"The host key of {self._host} is {error.key.fingerprint}, not the one that is known. "
+                "Ask the cluster's administrators before you replace it."
+            ) from None
+        except _TROUBLES as error:
+            is_refused = isinstance(error, paramiko.AuthenticationException) and "timeout" not in str(error)
+            if is_refused and "transport shut down" not in str(error):
+                _refused_at[credentials] = time.monotonic()
+                raise BackendError(refusal) from None
+            raise BackendError(f"Cannot reach {self._host} over SSH: {error}.") from None
+
+    def _open_channel(self) -> paramiko.Channel:
+        transport = self._client.get_transport()
+        assert transport
+        transport.set_keepalive(_KEEPALIVE_SECONDS)
+        try:
+            channel = transport.open_session(timeout=TIMEOUT_SECONDS)
+            channel.settimeout(TIMEOUT_SECONDS)
+            channel.set_combine_stderr(True)
+            channel.exec_command(f"bash -c '{READER}'")
+        except _TROUBLES as error:
+            raise BackendError(f"{self._host} opens no SSH session: {error}.") from None
+        return channel
+
+
+def _public_key(text: str) -> paramiko.PKey:
+    """Airflow takes `TYPE KEY`, or the key alone. People also paste a whole line of `ssh-keyscan`."""
+    for word in text.split():
+        with suppress(ValueError, paramiko.SSHException, paramiko.pkey.UnknownKeyType):
+            blob = base64.b64decode(word, validate=True)
+            return paramiko.PKey.from_type_string(paramiko.Message(blob).get_text(), blob)
+    raise BackendError(
+        "The ssh connection's host_key is not a public key. Write it as `ssh-ed25519 AAAA...`."
+    )
+
+
+def _private_key(connection: Mapping[str, str]) -> paramiko.PKey | None:
+    if not (text := connection.get("private_key")) and (file := connection.get("key_file")):
+        try:
+            text = Path(file).expanduser().read_text(errors="replace")
+        except OSError as error:
+            raise BackendError(f"Cannot read {file}: {error.strerror}. Correct the key_file.") from None
+    if not text:
+        return None
+    passphrase = connection.get("private_key_passphrase") or connection.get("password")
+    for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey):
+        with suppress(paramiko.SSHException, ValueError):
+            return kind.from_private_key(io.StringIO(text.strip("\ufeff \r\n"), newline=None), passphrase)
+    raise BackendError("The ssh connection's key cannot be read. Check it, and its private_key_passphrase.")
