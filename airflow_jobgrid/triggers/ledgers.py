@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import threading
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _REOPEN_SECONDS = 5
 # Their first import would stall the event loop.
 _USED_BY_TRIGGERS = ("waiting", "listening", "outcomes", "polling")
+_opening = threading.Lock()
 
 
 def of_this_task() -> Ledger:
@@ -45,8 +47,10 @@ async def open_ledger(expected_id: str | None, log: Logger) -> Ledger:
 
 
 def _load_and_open() -> Ledger:
-    _load()
-    return settings.open_ledger()
+    # Triggers that start together would each open their own, and then not share a poll.
+    with _opening:
+        _load()
+        return settings.open_ledger()
 
 
 @cache

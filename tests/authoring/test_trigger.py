@@ -4,6 +4,7 @@ import pytest
 
 from airflow_jobgrid import Job, JobGridHook, LocalPool, settings, triggers
 from airflow_jobgrid.triggers import SubmissionTrigger
+from airflow_jobgrid.triggers.ledgers import open_ledger
 
 
 @pytest.fixture
@@ -35,3 +36,10 @@ def test_each_trigger_fires_for_its_own_submission(hook):
 def test_a_triggerer_with_another_ledger_says_so_at_once(hook):
     event = asyncio.run(fire(SubmissionTrigger("0123456789", 1)))
     assert "The jobs are in ledger 0123456789, but the triggerer opened ledger" in event["error"]
+
+
+def test_triggers_that_start_together_get_one_ledger_and_so_one_poll(hook):
+    async def open_many():
+        return await asyncio.gather(*(open_ledger(None, None) for _ in range(6)))
+
+    assert len(set(asyncio.run(open_many()))) == 1
