@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from airflow_jobgrid.sensors import JobEventSensor as JobEventSensor
     from airflow_jobgrid.sensors import JobGroupSensor as JobGroupSensor
     from airflow_jobgrid.sensors import StatusMarkerSensor as StatusMarkerSensor
+    from airflow_jobgrid.templating import ItemsFile as ItemsFile
     from airflow_jobgrid.templating import Job as Job
     from airflow_jobgrid.triggers import JobEventTrigger as JobEventTrigger
     from airflow_jobgrid.triggers import StatusMarkerTrigger as StatusMarkerTrigger
@@ -52,7 +53,7 @@ _NAMES_BY_MODULE = {
     "hooks": ["JobGridHook"],
     "operators": ["JobArrayOperator", "JobGraphOperator", "JobGroup", "JobOperator"],
     "sensors": ["JobEventSensor", "JobGroupSensor", "StatusMarkerSensor"],
-    "templating": ["Job"],
+    "templating": ["ItemsFile", "Job"],
     "triggers": ["JobEventTrigger", "StatusMarkerTrigger"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

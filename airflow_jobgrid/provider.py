@@ -58,6 +58,7 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Jobgrid",
         "description": "Batch jobs for Apache Airflow.",
         "cli": ["airflow_jobgrid.cli.definition.get_commands"],
+        "task-decorators": [{"name": "jobgrid", "class-name": "airflow_jobgrid.decorators.jobgrid_task"}],
         "config": {"jobgrid": {"description": "Settings of airflow-jobgrid.", "options": OPTIONS}},
         "connection-types": [
             {

@@ -19,9 +19,11 @@ from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.job import JobFields
 from airflow_jobgrid.core.plan import list_items
+from airflow_jobgrid.core.sheets.options import ItemsFileFields
+from airflow_jobgrid.markers.urls import check_url_or_template
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.sdk import BaseOperator, Context
 
 _ITEMS_SHOWN = 20
 _TEXTS = frozenset({"script", "image", "workdir", "prolog", "epilog", "service_account", "name", "group"})
@@ -58,6 +60,32 @@ class Job(JobFields, ResolveMixin):
         return f"Job({self.serialize()})"
 
 
+@dataclass(frozen=True, repr=False)
+class ItemsFile(ItemsFileFields, ResolveMixin):
+    """An array's items, read from a file when the task runs. See `docs/items-files.md`.
+
+    :param url: A path, relative to the DAG's file, or a URL in object storage. Templated.
+    :param conn_id: The connection of that storage.
+    :param format: `csv`, `tsv`, `json`, `jsonl` or `lines`. By default the file's name says.
+    :param encoding: For a file that is not in UTF-8, UTF-16 or Windows-1252.
+    :param delimiter: For a table in which several characters could be it.
+    :param header_line: The line of a table's header, from 1, where that is not plain.
+    :param columns: The names of the columns, for a table without a header.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.url, str) and "://" in self.url:
+            check_url_or_template(self.url)
+
+    def iter_references(self) -> Iterator[tuple[Any, str]]:
+        return XComArg.iter_xcom_references(list(fields.leaves(self)))
+
+    def resolve(self, context: Context) -> ItemsFile:
+        task: Any = context["task"]
+        return ItemsFile(**{name: task.render_template(part, context) for name, part in self.given().items()})
+
+
 class Items(ResolveMixin):
     """An array's items. XComArgs among them resolve, but Jinja never sees them: they are data."""
 
@@ -72,12 +100,25 @@ class Items(ResolveMixin):
         """Return the first items, if they are known while the DAG is parsed."""
         return [] if self._references else list_items(self.value)[:_ITEMS_SHOWN]
 
+    def listed(self, task: BaseOperator) -> Sequence[Any]:
+        """Return all items, once they are resolved."""
+        if isinstance(self.value, ItemsFile):
+            from airflow_jobgrid.execution.items_files import load_items
+
+            found: Sequence[Any] = load_items(self.value, task.dag.fileloc)
+        else:
+            found = list_items(self.value)
+        refuse_masked("items", found)
+        return found
+
     def iter_references(self) -> Iterator[tuple[Any, str]]:
-        return XComArg.iter_xcom_references(self._references)
+        return (reference for part in self._references for reference in part.iter_references())
 
     def resolve(self, context: Context) -> Items:
         if not self._references:
             return self
+        if isinstance(self.value, ItemsFile):
+            return Items(self.value.resolve(context), came_from_tasks=True)
         resolved = fields.map_leaves(
             self.value, lambda p: p.resolve(context) if isinstance(p, ResolveMixin) else p
         )

@@ -116,13 +116,16 @@ class LocalAirflow:
     def start_all(self):
         for name in COMPONENTS:
             self.start(name)
+        self.wait_until_healthy()
+
+    def wait_until_healthy(self):
         wait_until(self._is_healthy, f"Airflow to start; see {self.home / 'run'}", pause=1)
 
-    def start(self, name, *arguments):
+    def start(self, name, *arguments, env=None):
         with (self.home / "run" / f"{name}.log").open("ab") as log:
             child = subprocess.Popen(
                 [self.python, "-m", "airflow", *(arguments or COMPONENTS[name])],
-                env=self.env,
+                env=self.env | (env or {}),
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum, auto
 from pathlib import Path
 from posixpath import normpath
@@ -19,15 +19,19 @@ from airflow_jobgrid.core.fields import Parser, Value
 from airflow_jobgrid.core.findings import Finding
 from airflow_jobgrid.core.outcome import Outcome, Progress
 from airflow_jobgrid.core.spec import JobSpec, SecretRef
+from airflow_jobgrid.core.states import Cause, Phase
 
 __all__ = [
     "Backend",
     "BackendConfig",
     "BackendContext",
     "BackendError",
+    "Cause",
     "Finding",
+    "JobSpec",
     "Launch",
     "Outcome",
+    "Phase",
     "Progress",
     "Report",
     "Unstarted",
@@ -89,6 +93,13 @@ class BackendConfig(Value, ABC):
         A `BackendError` is a failure too, whose last sentence is the fix.
         """
         return ()
+
+    def render(self, launch: Launch) -> Any:
+        """Return what the target would be sent, as text or JSON values, for people to read. No I/O."""
+        spec = launch.spec
+        given = {name: value for name, value in asdict(spec).items() if value != getattr(JobSpec(), name)}
+        given.pop("retry", None)
+        return fields.json_value({**given, "env": {**launch.variables, **spec.env}})
 
     def cannot(self, field: str, advice: str) -> InvalidJobError:
         return InvalidJobError(f"{type(self).__name__} cannot honour Job({field}=...). {advice}")

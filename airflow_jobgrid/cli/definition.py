@@ -112,6 +112,18 @@ def get_commands() -> list[GroupCommand]:
             function="markers.markers",
         ),
         _command(
+            "render",
+            "Print the pod, Batch request or Slurm script that a task would send",
+            Arg(("dag_id",), help="The id of the DAG"),
+            Arg(("task_id",), help="The id of the task"),
+            Arg(("--item",), help="An item, as JSON or text; by default the task's first"),
+            Arg(("--name",), help="The job of a graph; by default its first"),
+            Arg(("--backend",), help="The id of a jobgrid connection, in place of the task's backend"),
+            Arg(("--logical-date",), help="For templates; by default now"),
+            Arg(("-o", "--output"), choices=["yaml", "json"], default="yaml", help="The format"),
+            function="rendering.render",
+        ),
+        _command(
             "capacity",
             "Show the targets, or set the ceiling of one",
             Arg(("target",), nargs="?", help="A target such as local/default"),

@@ -170,7 +170,7 @@ class Controller:
                 threads.report("Cannot remove old runs", error)
 
     def _keep_delivering(self) -> None:
-        is_last_round = False
+        is_last_round = not self._settings.delivers
         while not is_last_round:
             is_last_round = self._stopping.wait(_OUTBOX_SECONDS)
             try:

@@ -55,6 +55,7 @@ class ControllerSettings:
     log_url: str | None = None
     retry_grace: float = 900
     retention: float | None = None  # how long finished runs are kept; None for ever
+    delivers: bool = True  # whether webhooks and markers are sent
     lease_seconds: float = 10
     sweep_seconds: float = 2
     gauge_seconds: float = 10

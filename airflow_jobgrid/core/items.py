@@ -36,8 +36,11 @@ def fill(template: str, item: Any) -> str:
 
 
 def variables(item: Any) -> dict[str, str]:
-    """Return `JOBGRID_ITEM`, and `ITEM_<key>` for each key of a mapping."""
-    found = {"JOBGRID_ITEM": _as_text(item)}
+    """Return `JOBGRID_ITEM` and its format, and `ITEM_<key>` for each key of a mapping."""
+    found = {
+        "JOBGRID_ITEM": _as_text(item),
+        "JOBGRID_ITEM_FORMAT": "text" if isinstance(item, str) else "json",
+    }
     if isinstance(item, dict):
         for key, value in item.items():
             name = "ITEM_" + re.sub(r"[^A-Za-z0-9]", "_", str(key))

@@ -21,7 +21,7 @@ def open_store(url: str, connection: Lookup, conn_id: str | None = None) -> Stor
     named = _find(location.conn_id, connection) if location.conn_id else None
     if location.conn_id and named is None:
         raise JobGridError(
-            f"The connection {location.conn_id!r}, for the markers at {location.url}, does not exist. "
+            f"The connection {location.conn_id!r}, for {location.url}, does not exist. "
             "Create it, or correct its name."
         )
     if location.scheme == "s3":
@@ -37,12 +37,12 @@ def _open_s3(location: Location, connection: Mapping[str, str] | None) -> Store:
         from airflow_jobgrid.markers.s3 import S3Volume
     except ModuleNotFoundError as error:
         raise JobGridError(
-            f"Markers on S3 need boto3 ({error}). Install the aws extra: pip install 'airflow-jobgrid[aws]'."
+            f"S3 needs boto3 ({error}). Install the aws extra: pip install 'airflow-jobgrid[aws]'."
         ) from None
     conn_id = None if connection is None else location.conn_id or _DEFAULT_AWS_CONNECTION
     connection = connection or {}
     if (kind := connection.get("conn_type") or "aws") not in {"aws", "s3", "generic"}:
-        raise JobGridError(f"The connection {conn_id!r} is of type {kind}. Markers on S3 need type aws.")
+        raise JobGridError(f"The connection {conn_id!r} is of type {kind}. S3 needs type aws.")
     return Store(S3Volume(location.bucket, conn_id, connection), location)
 
 

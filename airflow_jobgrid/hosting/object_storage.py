@@ -66,11 +66,11 @@ class ObjectStorageVolume:
                     with suppress(FileNotFoundError):
                         yield name.lstrip("/")[len(prefix) :], self._time(info)
 
-    def read(self, path: str) -> bytes | None:
+    def read(self, path: str, most: int = MOST_BYTES_READ) -> bytes | None:
         with self._using("read", path) as whole, suppress(FileNotFoundError):
             self._files.invalidate_cache()
             with self._files.open(whole, "rb") as file:
-                return bytes(file.read(MOST_BYTES_READ))
+                return bytes(file.read(most))
         return None
 
     def write(self, path: str, content: bytes) -> None:

@@ -16,7 +16,7 @@ from airflow_jobgrid.ledger.database import Transaction
 from airflow_jobgrid.ledger.schema import HAS_FAILED, jobs
 
 _END_OF_LOG_BYTES = 16_384
-_END_OF_LOG_LINES = 10
+_END_OF_LOG_LINES = 20
 
 
 class Failure(NamedTuple):

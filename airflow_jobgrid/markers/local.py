@@ -13,7 +13,7 @@ from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.markers.stores import MOST_BYTES_READ, Entry, StoreUnreachableError, in_listing_order
 
 _DENIED = "Give Airflow's user access, on workers and triggerers."
-_NOT_A_FOLDER = "The URL must name the folder that holds the markers, and each marker must be a file."
+_NOT_A_FOLDER = "A file is where a folder should be, or the other way round. Check the URL."
 _ADVICE = {
     **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], _DENIED),
     **dict.fromkeys([errno.ENOTDIR, errno.EISDIR, errno.EEXIST], _NOT_A_FOLDER),
@@ -44,9 +44,9 @@ class LocalVolume:
             ):
                 yield from ((f"{name}/{rest}", at) for rest, at in self._walk(below, follow_links=False))
 
-    def read(self, path: str) -> bytes | None:
+    def read(self, path: str, most: int = MOST_BYTES_READ) -> bytes | None:
         with _using(path) as file, suppress(FileNotFoundError), file.open("rb") as opened:
-            return opened.read(MOST_BYTES_READ)
+            return opened.read(most)
         return None
 
     def write(self, path: str, content: bytes) -> None:

@@ -40,7 +40,7 @@ class S3Volume:
         for page in self._pages(prefix):
             yield from _files(page, prefix)
 
-    def read(self, path: str) -> bytes | None:
+    def read(self, path: str, most: int = MOST_BYTES_READ) -> bytes | None:
         with self._client("read", path) as client:
             try:
                 reply = client.get_object(Bucket=self._bucket, Key=path)
@@ -48,7 +48,7 @@ class S3Volume:
                 return None
             with closing(reply["Body"]) as body:
                 # Only a whole read notices a reply that was cut short.
-                return bytes(body.read(MOST_BYTES_READ if reply["ContentLength"] > MOST_BYTES_READ else None))
+                return bytes(body.read(most if reply["ContentLength"] > most else None))
 
     def write(self, path: str, content: bytes) -> None:
         with self._client("write", path) as client:

@@ -31,8 +31,8 @@ class Volume(Protocol):
     def walk(self, folder: str) -> Iterator[tuple[str, float]]:
         """Yield the relative path and modification time of every file below a folder."""
 
-    def read(self, path: str) -> bytes | None:
-        """Return up to `MOST_BYTES_READ` of a file, or None if there is none."""
+    def read(self, path: str, most: int = MOST_BYTES_READ) -> bytes | None:
+        """Return up to `most` bytes of a file, or None if there is none."""
 
     def write(self, path: str, content: bytes) -> None: ...
 

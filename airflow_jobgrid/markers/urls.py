@@ -53,14 +53,14 @@ def locate(url: object, conn_id: str | None = None) -> Location:
     """Take a URL apart. No error shows it, since a mistyped one may hold a secret."""
     is_object_storage_path = hasattr(url, "conn_id") and hasattr(url, "protocol")
     if not isinstance(url, str | os.PathLike) and not is_object_storage_path:
-        raise InvalidJobError(f"The URL of the markers is of type {type(url).__name__}, not text. {_ADVICE}")
+        raise InvalidJobError(f"The URL is of type {type(url).__name__}, not text. {_ADVICE}")
     text = str(url).strip()
     if not text.isprintable():
-        raise InvalidJobError("The URL of the markers holds a line break or a control character. Remove it.")
+        raise InvalidJobError("The URL holds a line break or a control character. Remove it.")
     if text.startswith("/"):
         return _local(text)
     if not (match := _URL.fullmatch(text)):
-        raise InvalidJobError(f"The URL of the markers is neither a URL nor an absolute path. {_ADVICE}")
+        raise InvalidJobError(f"The URL is neither a URL nor an absolute path. {_ADVICE}")
     scheme, authority, path = match.groups()
     scheme = _ALIASES.get(scheme.lower(), scheme.lower())
     if scheme != LOCAL:
@@ -78,18 +78,16 @@ def _remote(scheme: str, authority: str, path: str, conn_id: str | None) -> Loca
     named, _, bucket = authority.rpartition("@")
     if _PASSWORD.match(authority + path) or ":" in unquote(named) or (scheme == "s3" and ":" in authority):
         raise InvalidJobError(
-            "The URL of the markers holds a password or a port. Put keys and endpoints in a connection, "
+            "The URL holds a password or a port. Put keys and endpoints in a connection, "
             f'and name that, as in "{scheme}://conn_id@bucket/prefix".'
         )
     if "?" in authority + path:
-        raise InvalidJobError("The URL of the markers has a query. Put tokens and options in a connection.")
+        raise InvalidJobError("The URL has a query. Put tokens and options in a connection.")
     if not bucket:
-        raise InvalidJobError(f"The URL of the markers names no bucket. {_ADVICE}")
+        raise InvalidJobError(f"The URL names no bucket. {_ADVICE}")
     if named and conn_id and named != conn_id:
         raise InvalidJobError(f"The URL names another connection than conn_id={conn_id!r}. Name only one.")
     parts = path.rstrip("/").split("/")[1:]
     if {"", ".", ".."} & set(parts):
-        raise InvalidJobError(
-            'The URL of the markers has an empty part, "." or "..". Did a template render as nothing?'
-        )
+        raise InvalidJobError('The URL has an empty part, "." or "..". Did a template render as nothing?')
     return Location(scheme, named or conn_id or None, bucket, "/".join(parts))

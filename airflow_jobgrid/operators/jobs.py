@@ -15,7 +15,7 @@ from airflow_jobgrid.core.spec import JobSpec
 from airflow_jobgrid.core.submissions import Policy
 from airflow_jobgrid.operators.audience import check_audience
 from airflow_jobgrid.operators.waiting import WaitingOperator
-from airflow_jobgrid.templating import Items, Job, refuse_masked, rendered_job
+from airflow_jobgrid.templating import Items, ItemsFile, Job, rendered_job
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
@@ -100,8 +100,11 @@ class SubmittingOperator(WaitingOperator):
 
         return concluding.conclude_jobs(task, submission_id, skip_if_cancelled=self.on_cancel == "skip")
 
-    def _check_early(self, spec: JobSpec) -> None:
-        """Check against the backend while the DAG is parsed, if the backend is known by then."""
+    def check_early(self, spec: JobSpec) -> None:
+        """Check against the backend while the DAG is parsed, if the backend is known by then.
+
+        :meta private:
+        """
         if isinstance(self.backend, BackendConfig):
             self.backend.check(spec)
 
@@ -116,7 +119,7 @@ class JobOperator(SubmittingOperator):
         super().__init__(**kwargs)
         self.job = job
         if not fields.has_pending(job):
-            self.make_plan(self._check_early)
+            self.make_plan(self.check_early)
         elif isinstance(job, Job):
             plan.refuse_graph_fields(job)
 
@@ -127,27 +130,29 @@ class JobOperator(SubmittingOperator):
 class JobArrayOperator(SubmittingOperator):
     """Run a job once for each item, and return the results in the items' order.
 
-    :param items: A list, a count, or an XComArg for either.
+    :param items: A list, a count, an XComArg for either, or an `ItemsFile`.
     """
 
     template_fields: Sequence[str] = ("job", "items", "backend", "markers")
     template_fields_renderers = {"job": "json", "items": "json"}  # noqa: RUF012
 
     def __init__(
-        self, *, job: Job | Mapping[str, Any] | XComArg, items: Sequence[Any] | int | XComArg, **kwargs: Any
+        self,
+        *,
+        job: Job | Mapping[str, Any] | XComArg,
+        items: Sequence[Any] | int | XComArg | ItemsFile,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.job = job
         self.items = Items(items)
         if not fields.has_pending(job):
-            plan.plan_array(Job.coerce(job), self.items.sample(), self._check_early)
+            plan.plan_array(Job.coerce(job), self.items.sample(), self.check_early)
         elif isinstance(job, Job):
             plan.refuse_graph_fields(job)
 
     def make_plan(self, check: plan.Check) -> plan.Plan:
-        listed = plan.list_items(self.items.value)
-        refuse_masked("items", listed)
-        return plan.plan_array(rendered_job(self.job), listed, check)
+        return plan.plan_array(rendered_job(self.job), self.items.listed(self), check)
 
 
 class JobGraphOperator(SubmittingOperator):
@@ -160,7 +165,7 @@ class JobGraphOperator(SubmittingOperator):
         super().__init__(**kwargs)
         self.jobs = jobs
         if not fields.has_pending(jobs):
-            self.make_plan(self._check_early)
+            self.make_plan(self.check_early)
         elif isinstance(jobs, Sequence) and all(
             isinstance(job, Job) and not fields.has_pending([job.name, job.after]) for job in jobs
         ):

@@ -1,1 +1,26 @@
-"""Stand-ins for the services that jobs run on, to develop and test against."""
+"""Testing DAGs without a cluster: a fake for every backend, and what a real one would be sent.
+
+The Cloud Batch stand-in is below this package and needs no Airflow, so nothing here imports that before use.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_jobgrid.previews import NO_ITEM, preview, settled_job
+from airflow_jobgrid.testing.fake_backend import FakeBackend
+from airflow_jobgrid.testing.scripting import FakeJob
+
+if TYPE_CHECKING:
+    from airflow_jobgrid.backends.base import BackendConfig
+    from airflow_jobgrid.templating import Job
+
+__all__ = ["FakeBackend", "FakeJob", "render"]
+
+
+def render(job: Job, backend: BackendConfig, item: Any = NO_ITEM) -> Any:
+    """Return a job's pod or Batch request as a mapping, or its Slurm script as text. Nothing is contacted.
+
+    Templates stay as they are written, and a task's output shows as its name.
+    """
+    return preview(settled_job(job), backend, item)

@@ -45,7 +45,8 @@ def shared_airflow(shared_folder):
             for example in (*(ROOT / "dags").glob("*_on_*.py"), *(ROOT / "dags").glob("*_markers.py")):
                 shutil.copy(example, dags)
             for name, code in examples().items():
-                (dags / f"{name}.py").write_text(code)
+                if "def test_" not in code:
+                    (dags / f"{name}.py").write_text(code)
             # Whatever works below a path works without one.
             airflow.create(dags, path="/team/airflow", env=ENVIRONMENT | metadata_database(shared_folder))
             airflow.start_all()

@@ -1,6 +1,10 @@
 """Every Python example in the README and the manual runs, and the references are complete."""
 
+import os
 import re
+import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -13,9 +17,15 @@ from tests.acceptance.examples import PAGES, ROOT, examples
 
 
 @pytest.mark.parametrize("name", examples())
-def test_an_example_runs(name, request):
+def test_an_example_runs(name, request, tmp_path):
     code = examples()[name]
-    exec(compile(code, name, "exec"), {"__name__": name})
+    (file := tmp_path / f"test_{name}.py").write_text(code)
+    if "def test_" in code:
+        # As a user would: in a project of their own, with no Airflow home.
+        env = os.environ | {"AIRFLOW_HOME": str(tmp_path / "new")}
+        subprocess.run([sys.executable, "-m", "pytest", "-q", file], cwd=tmp_path, env=env, check=True)
+        return
+    runpy.run_path(str(file))
     for dag_id in re.findall(r'(?:DAG\("|@dag\(.*\)\ndef )(\w+)', code):
         assert request.getfixturevalue("airflow").trigger(dag_id).wait() == "success"
 

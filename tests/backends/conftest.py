@@ -1,6 +1,11 @@
+import json
+import os
+
 import pytest
 
 from airflow_jobgrid import CloudBatch
+from airflow_jobgrid.backends.registry import load_config
+from docs.examples.spool_backend import Spool
 from tests.backends.driver import Driver
 from tests.backends.local.support import fake_engines, local_pool
 from tests.support.kubernetes import BUSYBOX
@@ -66,7 +71,19 @@ def slurm_over_ssh(accounting_cluster, tmp_path):
     yield from drive_slurm(accounting_cluster, tmp_path, ssh_conn_id="login")
 
 
-@pytest.fixture(params=["host", "podman", "kubernetes", "cloud_batch", "slurm", "slurm_over_ssh"])
+@pytest.fixture
+def yours(tmp_path):
+    """The backend that the environment names, or else the example of `docs/writing-a-backend.md`."""
+    named = os.environ.get("JOBGRID_TEST_BACKEND")
+    config = load_config(json.loads(named)) if named else Spool()
+    driver = Driver(config, tmp_path, **json.loads(os.environ.get("JOBGRID_TEST_JOB", "{}")))
+    driver.may_refuse_fields = True
+    yield driver
+    driver.backend.release(driver.live)
+    driver.backend.close()
+
+
+@pytest.fixture(params=["host", "podman", "kubernetes", "cloud_batch", "slurm", "slurm_over_ssh", "yours"])
 def driver(request):
     """Each backend in turn. To add one, name a fixture here that yields its `Driver`."""
     return request.getfixturevalue(request.param)

@@ -5,6 +5,9 @@ import time
 import uuid
 from contextlib import suppress
 
+import pytest
+
+from airflow_jobgrid import InvalidJobError
 from airflow_jobgrid.backends.base import BackendContext, Launch, Progress
 from airflow_jobgrid.core.job import JobFields
 from airflow_jobgrid.core.spec import JobSpec
@@ -32,6 +35,7 @@ def result_of(outcome):
 class Driver:
     # What a backend's fixture turns off if its service cannot do it.
     warns_before_killing = limits_memory = removes_what_has_ended = True
+    may_refuse_fields = False
 
     def __init__(self, config, state_dir, connections=None, ledger_id="test-ledger", **job_defaults):
         self.ledger_id = ledger_id
@@ -64,7 +68,12 @@ class Driver:
     def record(self, variables=None, secret_values=None, **fields):
         """Return an attempt that the ledger has and the backend has not been sent."""
         spec = spec_of(**self.job_defaults | fields)
-        self.config.check(spec)
+        try:
+            self.config.check(spec)
+        except InvalidJobError as error:
+            if self.may_refuse_fields:
+                pytest.skip(str(error))
+            raise
         values = secret_values or {}
         secrets = {secret: values[secret.ref] for secret in spec.secrets if secret.ref in values}
         owner = {"dag_id": "dag", "run_id": "run", "task_id": "task"}

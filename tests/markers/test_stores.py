@@ -122,7 +122,7 @@ def test_a_wrong_connection_is_a_clear_error(bucket, changes, message):
 def test_other_mistakes_name_their_fix(bucket, tmp_path, monkeypatch):
     connections = {bucket.conn_id: bucket.server.fields}.get
     assert "the bucket does not exist" in mistake(f"{bucket.url}-absent/job", connections)
-    assert "'lake', for the markers at s3://lake@bucket, does not exist" in mistake("s3://lake@bucket")
+    assert "'lake', for s3://lake@bucket, does not exist" in mistake("s3://lake@bucket")
     assert "install the provider" in mistake("nowhere://bucket/job")
     (tmp_path / "_SUCCESS").touch()
     assert "must name the folder" in mistake(f"{tmp_path}/_SUCCESS")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from posixpath import normpath
 from typing import Any, ClassVar
 
-from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, needing_extra
+from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, Launch, needing_extra
 from airflow_jobgrid.backends.cloud_batch import machines
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError, suggest
@@ -128,6 +129,15 @@ class CloudBatch(BackendConfig):
         with needing_extra("google"):
             from airflow_jobgrid.backends.cloud_batch.client import CloudBatchBackend
         return CloudBatchBackend(self, context)
+
+    def render(self, launch: Launch) -> Any:
+        with needing_extra("google"):
+            from airflow_jobgrid.backends.cloud_batch.requests import create_request
+        request = create_request(self.project or "PROJECT", launch.name, [launch])
+        as_json = type(request).to_json(
+            request, use_integers_for_enums=False, always_print_fields_with_no_presence=False
+        )
+        return json.loads(as_json)
 
     def examine(self, context: BackendContext) -> Iterable[Finding]:
         with needing_extra("google"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, needing_extra
+from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, Launch, needing_extra
 from airflow_jobgrid.backends.kubernetes.checks import PodCheck
 from airflow_jobgrid.backends.kubernetes.names import MAIN, PREFIX
 from airflow_jobgrid.core import fields
@@ -85,6 +85,11 @@ class Kubernetes(BackendConfig):
         with needing_extra("kubernetes"):
             from airflow_jobgrid.backends.kubernetes.client import KubernetesBackend
         return KubernetesBackend(self, context)
+
+    def render(self, launch: Launch) -> Any:
+        from airflow_jobgrid.backends.kubernetes import manifests
+
+        return manifests.build(launch, {}).pods[0]
 
     def examine(self, context: BackendContext) -> Iterable[Finding]:
         with needing_extra("kubernetes"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import ClassVar, Literal
 
-from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
+from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, Launch
 from airflow_jobgrid.backends.slurm import options
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError
@@ -94,6 +94,11 @@ class Slurm(BackendConfig):
         from airflow_jobgrid.backends.slurm.client import SlurmBackend
 
         return SlurmBackend(self, context)
+
+    def render(self, launch: Launch) -> str:
+        from airflow_jobgrid.backends.slurm.previews import as_one_script
+
+        return as_one_script(self, launch)
 
     def examine(self, context: BackendContext) -> Iterable[Finding]:
         from airflow_jobgrid.backends.slurm.examining import examine

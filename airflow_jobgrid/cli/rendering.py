@@ -1,0 +1,153 @@
+"""`airflow jobgrid render`: what a task would send to its backend."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import jinja2
+import yaml
+from airflow.dag_processing.bundles.manager import DagBundlesManager
+from airflow.dag_processing.dagbag import BundleDagBag
+from airflow.sdk import DAG, timezone
+from airflow.sdk.definitions.mappedoperator import MappedOperator
+from airflow.sdk.execution_time import macros
+
+from airflow_jobgrid.cli.printing import command
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.errors import JobGridError, suggest
+from airflow_jobgrid.core.job import JobFields
+from airflow_jobgrid.decorators import FunctionOperator
+from airflow_jobgrid.execution.submitting import resolve_backend
+from airflow_jobgrid.hosting.connections import let_hooks_read_the_database
+from airflow_jobgrid.operators.jobs import SubmittingOperator
+from airflow_jobgrid.previews import NO_ITEM, preview, settled_job, without_pending
+from airflow_jobgrid.templating import ItemsFile
+
+Renderer = Callable[[str], str]
+
+
+@command
+def render(arguments: Namespace) -> None:
+    let_hooks_read_the_database()
+    with redirect_stdout(sys.stderr):  # DAG files print.
+        task = _find_task(_find_dag(arguments.dag_id), arguments.task_id)
+    render_template = _renderer(task, arguments.logical_date)
+    backend = resolve_backend(arguments.backend or _settled_backend(task, render_template))
+    job, item = (
+        _job_of(task, arguments.name, render_template),
+        _item_of(task, arguments.item, render_template),
+    )
+    owner = {"dag_id": task.dag_id, "run_id": "preview", "task_id": task.task_id}
+    native = preview(job, backend, item, owner)
+    if arguments.output == "json":
+        print(json.dumps(native))
+    else:
+        print(native if isinstance(native, str) else yaml.safe_dump(native, sort_keys=False), end="")
+
+
+def _find_dag(dag_id: str) -> DAG:
+    known: list[str] = []
+    errors: dict[str, str] = {}
+    for bundle in DagBundlesManager().get_all_dag_bundles():
+        bundle.initialize()
+        bag = BundleDagBag(dag_folder=bundle.path, bundle_path=bundle.path, bundle_name=bundle.name)
+        if dag_id in bag.dags:
+            return bag.dags[dag_id]
+        known, errors = [*known, *bag.dags], errors | bag.import_errors
+    broken = "".join(f"\n{file}: {error.strip().splitlines()[-1]}" for file, error in errors.items())
+    raise JobGridError(f"There is no DAG {dag_id!r}. {suggest(dag_id, known)}{broken}")
+
+
+def _find_task(dag: DAG, task_id: str) -> Any:
+    kinds = {task.task_id: getattr(task, "operator_class", type(task)) for task in dag.tasks}
+    ours = [name for name, kind in kinds.items() if issubclass(kind, SubmittingOperator)]
+    if task_id not in ours:
+        raise JobGridError(f"{dag.dag_id} has no job task {task_id!r}. {suggest(task_id, ours)}")
+    task: Any = dag.get_task(task_id)
+    if not isinstance(task, MappedOperator):
+        return task
+    expanded: Any = task._get_specified_expand_input().value
+    values = expanded[0] if isinstance(expanded, list) and expanded else expanded
+    if not isinstance(values, dict):
+        raise JobGridError(f"The arguments of {task_id} come from another task, so only a run knows them.")
+    if values is expanded:
+        values = {name: v[0] if fields.is_list(v) and v else v for name, v in values.items()}
+    is_function = issubclass(task.operator_class, FunctionOperator)
+    first = task.unmap({"op_kwargs": values} if is_function else values)
+    first.dag = dag
+    return first
+
+
+def _renderer(task: Any, logical_date: str | None) -> Renderer:
+    """Variables and connections are left out, so that nothing secret is printed."""
+    try:
+        moment = timezone.parse(logical_date) if logical_date else timezone.utcnow()
+    except ValueError:
+        raise JobGridError(f"{logical_date!r} is not a date. Write it like 2030-01-31.") from None
+    context = {
+        "dag": task.dag,
+        "task": task,
+        "params": task.params.dump(),
+        "macros": macros,
+        "run_id": "preview",
+    }
+    context |= {"logical_date": moment, "ts": moment.isoformat(), "ts_nodash": f"{moment:%Y%m%dT%H%M%S}"}
+    context |= {"ds": f"{moment:%Y-%m-%d}", "ds_nodash": f"{moment:%Y%m%d}"}
+    environment = task.dag.get_template_env(force_sandboxed=True)
+
+    def render_template(text: str) -> str:
+        try:
+            return str(environment.from_string(text).render(context))
+        except jinja2.UndefinedError:
+            return text
+        except jinja2.TemplateError as error:
+            raise JobGridError(f"The template {fields.brief(text)} is broken: {error}") from None
+
+    return render_template
+
+
+def _settled_backend(task: Any, render_template: Renderer) -> Any:
+    backend = render_template(task.backend) if isinstance(task.backend, str) else task.backend
+    if fields.is_pending(backend):
+        raise JobGridError("Only a run knows this task's backend. Name a connection with --backend.")
+    return backend
+
+
+def _job_of(task: Any, name: str | None, render_template: Renderer) -> JobFields:
+    jobs = task.jobs if hasattr(task, "jobs") else [task.job]
+    if fields.is_pending(jobs) or any(map(fields.is_pending, jobs)):
+        raise JobGridError("This task's job comes from another task, so only a run knows it.")
+    by_name = {job.name: job for job in (settled_job(JobFields.coerce(job), render_template) for job in jobs)}
+    if not by_name or (name and name not in by_name):
+        raise JobGridError(f"This task has no job {name!r}. {suggest(name or '', filter(None, by_name))}")
+    job = by_name[name] if name else next(iter(by_name.values()))
+    if isinstance(task, FunctionOperator):
+        args, kwargs = without_pending([task.op_args, task.op_kwargs], render_template)
+        return task.described_job(job.given(), args, kwargs)
+    return job
+
+
+def _item_of(task: Any, given: str | None, render_template: Renderer) -> Any:
+    if given is not None:
+        try:
+            return json.loads(given)
+        except ValueError:
+            return given
+    if getattr(task, "items", None) is None:
+        return NO_ITEM
+    known = task.items.sample()
+    if isinstance(file := task.items.value, ItemsFile):
+        from airflow_jobgrid.execution.items_files import load_items
+
+        settled = ItemsFile(**without_pending(file, render_template))
+        is_known = not fields.has_pending(settled) and not any(file.iter_references())
+        with redirect_stdout(sys.stderr):
+            known = load_items(settled, task.dag.fileloc) if is_known else []
+    if not known:
+        raise JobGridError("No item of this task is known before a run. Give one with --item.")
+    return known[0]

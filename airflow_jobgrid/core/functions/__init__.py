@@ -1,0 +1,1 @@
+"""Python functions as jobs: their source, and the program that runs it."""

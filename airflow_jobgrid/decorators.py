@@ -1,0 +1,116 @@
+"""`@task.jobgrid`: a Python function as a job, or as an array of jobs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator
+from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
+
+from airflow_jobgrid.core import fields, plan
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.functions import runner
+from airflow_jobgrid.core.functions.source import source_of
+from airflow_jobgrid.core.job import GRAPH_FIELDS, JobFields
+from airflow_jobgrid.operators.jobs import SubmittingOperator
+from airflow_jobgrid.templating import Items, Job, refuse_masked
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context, XComArg
+
+_TAKEN_FIELDS = frozenset({"command", "args", "script", "input", *GRAPH_FIELDS})
+_RUNNER = inspect.getsource(runner)
+
+
+class FunctionOperator(DecoratedOperator, SubmittingOperator):
+    """`job` has the fields that the decorator was given; those of a later `override` come as keywords."""
+
+    custom_operator_name = "@task.jobgrid"
+    template_fields: Sequence[str] = ("op_args", "op_kwargs", "job", "items", "backend", "markers")
+    template_fields_renderers = {"op_args": "py", "op_kwargs": "py", "job": "json", "items": "json"}  # noqa: RUF012
+
+    def __init__(
+        self, *, job: Job, items: Items | None = None, python: str | None = None, **kwargs: Any
+    ) -> None:
+        changes = _take_job_fields(kwargs) | ({"command": [python]} if python else {})
+        super().__init__(**kwargs)
+        self.job = Job(**job.given() | changes)
+        self.items = items
+        self._from_context: dict[str, Any] = {}
+        if not fields.has_pending(self.job):
+            if items is None:
+                plan.plan_single(self.job, self.check_early)
+            else:
+                plan.plan_array(self.job, items.sample(), self.check_early)
+
+    def execute(self, context: Context) -> Any:
+        parameters = inspect.signature(self.python_callable)
+        passed = parameters.bind_partial(*self.op_args, **self.op_kwargs).arguments
+        wanted = (parameters.parameters.keys() & KNOWN_CONTEXT_KEYS) - passed.keys()
+        self._from_context = {name: context.get(name) for name in wanted}
+        return SubmittingOperator.execute(self, context)
+
+    def make_plan(self, check: plan.Check) -> plan.Plan:
+        job = self.described_job(
+            self.job.given(), list(self.op_args), {**self._from_context, **self.op_kwargs}
+        )
+        if self.items is None:
+            return plan.plan_single(job, check)
+        return plan.plan_array(job, self.items.listed(self), check)
+
+    def described_job(
+        self, given: Mapping[str, Any], args: list[Any], kwargs: Mapping[str, Any]
+    ) -> JobFields:
+        """Return the job that calls the function. In an array, `args` begins with a place for the item."""
+        name, takes_item = self.python_callable.__name__, self.items is not None
+        for label, value in (*enumerate(args, 1), *kwargs.items()):
+            try:
+                fields.to_json(value)
+            except InvalidJobError as error:
+                raise InvalidJobError(
+                    f"The argument {label} of {name}() cannot reach its job: {error}"
+                ) from None
+        refuse_masked(f"An argument of {name}()", [args, kwargs])
+        call = {"name": name, "source": source_of(self.python_callable), "takes_item": takes_item}
+        call |= {"args": args[takes_item:], "kwargs": kwargs}
+        return JobFields(**{**given, "args": ["-u", "-c", _RUNNER], "input": call})
+
+
+@attrs.define(slots=False)
+class JobFunction(_TaskDecorator[Any, Any, FunctionOperator]):
+    def array(self, items: Any, /, *args: Any, **kwargs: Any) -> XComArg:
+        """Call the function once for each item, as one task, and return the results in the items' order.
+
+        The item is its first argument, and the others are the same for all.
+        """
+        fanned_out = attrs.evolve(self, multiple_outputs=False, kwargs={**self.kwargs, "items": Items(items)})
+        shared = fanned_out.kwargs.pop("op_kwargs", {})
+        return fanned_out(None, *args, **shared, **kwargs)
+
+
+def jobgrid_task(
+    python_callable: Callable[..., Any] | None = None, *, multiple_outputs: bool | None = None, **kwargs: Any
+) -> JobFunction | Callable[[Callable[..., Any]], JobFunction]:
+    """Run a function as a job. It takes the fields of `Job` and the arguments of `JobOperator`.
+
+    :param python: The interpreter, where the job runs. By default `python3`.
+    """
+    job = Job(command=[kwargs.pop("python", "python3")], **_take_job_fields(kwargs))
+
+    def decorate(function: Callable[..., Any]) -> JobFunction:
+        source_of(function)
+        settings: dict[str, Any] = {"function": function, "operator_class": FunctionOperator}
+        if multiple_outputs is not None:
+            settings["multiple_outputs"] = multiple_outputs
+        return JobFunction(kwargs={**kwargs, "job": job}, decorator_name="task.jobgrid", **settings)
+
+    return decorate if python_callable is None else decorate(python_callable)
+
+
+def _take_job_fields(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for name in kwargs.keys() & _TAKEN_FIELDS:
+        raise InvalidJobError(f"@task.jobgrid runs its function, so it takes no {name}=. Remove that.")
+    return {name: kwargs.pop(name) for name in kwargs.keys() & Job.parsers.keys()}

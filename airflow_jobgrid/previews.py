@@ -1,0 +1,62 @@
+"""What a backend would be sent for a job, worked out without a connection or a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from airflow_jobgrid.backends.base import BackendConfig, Launch
+from airflow_jobgrid.core import fields, items, plan
+from airflow_jobgrid.core.errors import InvalidJobError
+from airflow_jobgrid.core.job import GRAPH_FIELDS, JobFields
+from airflow_jobgrid.core.spec import JobSpec
+
+NO_ITEM: Any = object()
+_NO_OWNER = {"dag_id": "dag", "run_id": "run", "task_id": "task"}
+
+
+def preview(
+    job: JobFields, backend: BackendConfig, item: Any = NO_ITEM, owner: Mapping[str, str] = _NO_OWNER
+) -> Any:
+    """Raise what submitting the job would, or return its native form. No secret is looked up."""
+    alone = JobFields(**{name: value for name, value in job.given().items() if name not in GRAPH_FIELDS})
+    spec = JobSpec.from_description(alone.parsed())
+    variables = {"JOBGRID_INDEX": "0", "JOBGRID_COUNT": "1", "JOBGRID_ATTEMPT": "1"}
+    if item is NO_ITEM:
+        plan.plan_single(alone, backend.check)
+    else:
+        plan.plan_array(alone, [item := fields.json_value(item)], backend.check)
+        spec, variables = spec.for_item(item), variables | items.variables(item)
+    spec = spec.for_attempt(1, raised_memory=None)
+    return backend.render(Launch("jg-preview-1-1", spec, backend, variables, {}, owner))
+
+
+def without_pending(value: Any, render_template: Callable[[str], str] = str) -> Any:
+    """Replace what only a run can know: a task's output by its name, and a template as far as possible."""
+
+    def settle(part: object) -> object:
+        if not fields.is_pending(part):
+            return part
+        if isinstance(part, str):
+            return render_template(part)
+        sources = [task.task_id for task, _ in part.iter_references()]  # type: ignore[attr-defined]
+        return f"<output of {', '.join(sources)}>" if sources else f"<{type(part).__name__}>"
+
+    return fields.map_leaves(value, settle)
+
+
+def settled_job(job: JobFields, render_template: Callable[[str], str] = str) -> JobFields:
+    """Leave out the fields that make no sense until a run fills them in, such as a `memory` from a task."""
+    settled = {}
+    for name, value in job.given().items():
+        settled[name] = without_pending(value, render_template)
+        try:
+            JobFields.parsers[name](settled[name])
+        except InvalidJobError:
+            if not fields.has_pending(value):
+                raise
+            if name in {"command", "args"}:
+                settled[name] = [settled[name]]
+            else:
+                del settled[name]
+    return JobFields(**settled)

@@ -1,0 +1,74 @@
+"""Running DAGs with scripted jobs."""
+
+from __future__ import annotations
+
+import json
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self
+
+from airflow_jobgrid.backends.base import Launch
+from airflow_jobgrid.core import fields
+from airflow_jobgrid.core.outcome import Outcome
+from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.testing.fake_target import Faked
+from airflow_jobgrid.testing.scripting import FakeJob, Rule
+
+if TYPE_CHECKING:
+    from airflow.sdk import DAG
+
+    from airflow_jobgrid.testing.dag_runs import FinishedRun
+
+
+class FakeBackend:
+    """While it is open, every backend in this process is fake, and the ledger is a temporary one.
+
+    No job runs. Each succeeds with the result None, unless a rule says otherwise. A rule applies to the jobs
+    whose fields equal its keywords, such as `task_id="align", index=3, attempt=1`. The latest rule wins.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: list[FakeJob] = []
+        """Every attempt so far, in the order of their launch."""
+        self._rules: list[Rule] = []
+        self._errors: list[Exception] = []
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        from airflow_jobgrid.testing.sandbox import Sandbox
+
+        self._sandbox = self._stack.enter_context(Sandbox.opened(self._play))
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._stack.close()
+
+    def succeed(self, result: Any = None, *, log: str = "", **where: Any) -> None:
+        """`result` is a JSON value, or a function that takes a `FakeJob` and returns one."""
+        self._rules.append(Rule(where, result=result, log=log).checked())
+
+    def fail(self, cause: str = "exit_code", *, exit_code: int = 1, log: str = "", **where: Any) -> None:
+        """`cause` is one such as `out_of_memory` or `preempted`. The job's `retry` applies as it would."""
+        [known] = fields.one_or_more_of(set(Cause) - {Cause.CANCELLED})(cause)
+        code = exit_code if known == Cause.EXIT_CODE else None
+        self._rules.append(Rule(where, Cause(known), exit_code=code, log=log).checked())
+
+    def run(self, dag: DAG, **arguments: Any) -> FinishedRun:
+        """Run a DAG to its end, with the arguments of `dag.test()`, in an Airflow database of its own."""
+        from airflow_jobgrid.testing.dag_runs import run_dag
+
+        run = run_dag(dag, self._sandbox.folder, arguments)
+        if self._errors:
+            raise self._errors.pop(0)
+        return run
+
+    def _play(self, launch: Launch) -> tuple[Outcome, str]:
+        job = FakeJob.of(launch, self._sandbox.job_name(launch), Faked.coerce(launch.config).original)
+        self.jobs.append(job)
+        rule, now = next((rule for rule in reversed(self._rules) if rule.matches(job)), Rule({})), time.time()
+        try:
+            result = json.dumps(rule.result(job) if callable(rule.result) else rule.result)
+        except Exception as error:  # It is the test's own mistake, and this is the controller's thread.
+            self._errors.append(error)
+            return Outcome(Cause.INVALID, now, message=f"The test's result failed: {error!r}"), ""
+        return Outcome(rule.cause, now, now, rule.exit_code, result=result.encode()), rule.log

@@ -1,0 +1,82 @@
+"""A temporary ledger, with a real controller in a thread, to which all submissions of this process go."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import sqlalchemy as sa
+
+from airflow_jobgrid import settings
+from airflow_jobgrid.backends.base import BackendConfig, Launch
+from airflow_jobgrid.controller.loop import Controller
+from airflow_jobgrid.controller.surroundings import ControllerSettings
+from airflow_jobgrid.execution import submitting
+from airflow_jobgrid.hosting import embedded
+from airflow_jobgrid.hosting.connections import sdk_connection
+from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
+from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.ledger.schema import jobs
+from airflow_jobgrid.testing import dag_runs
+from airflow_jobgrid.testing.fake_target import Faked, Play, players
+
+_resolve_for_real = submitting.resolve_backend
+
+
+class _WithoutSecrets(AirflowSurroundings):
+    metrics = None
+
+    def connection(self, conn_id: str) -> Mapping[str, str] | None:
+        return None
+
+
+def _resolve(backend: BackendConfig | str | None) -> Faked:
+    conn_id = backend or submitting.DEFAULT_CONNECTION
+    if isinstance(conn_id, str) and sdk_connection(conn_id) is None:
+        return Faked(conn_id=conn_id)
+    return Faked.of(_resolve_for_real(backend))
+
+
+class Sandbox:
+    def __init__(self, folder: Path, ledger: Ledger) -> None:
+        self.folder = folder
+        self._ledger = ledger
+
+    @classmethod
+    @contextmanager
+    def opened(cls, play: Play) -> Iterator[Sandbox]:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jobgrid-fake-")))
+            ledger = stack.enter_context(closing(Ledger(f"sqlite:///{folder / 'ledger.db'}")))
+            stack.enter_context(patch.dict(os.environ, AIRFLOW__JOBGRID__STATE_DIR=str(folder)))
+            stack.enter_context(patch.dict(players, {ledger.id: play}))
+            stack.enter_context(patch.object(settings, "open_ledger", lambda **_: ledger))
+            stack.enter_context(patch.object(submitting, "resolve_backend", _resolve))
+            stack.enter_context(patch.object(embedded, "keep_controller_running", lambda *_: None))
+            stack.enter_context(dag_runs.own_database(folder))
+            stack.enter_context(_controller_running(ledger, folder))
+            yield cls(folder, ledger)
+
+    def job_name(self, launch: Launch) -> str | None:
+        position = int(launch.variables["JOBGRID_INDEX"])
+        is_it = jobs.c.submission_id == launch.submission_id, jobs.c.position == position
+        with self._ledger.read() as tx:
+            return tx.execute(sa.select(jobs.c.name).where(*is_it)).scalar()
+
+
+@contextmanager
+def _controller_running(ledger: Ledger, folder: Path) -> Iterator[None]:
+    controller = Controller(ledger, _WithoutSecrets(), ControllerSettings(state_dir=folder, delivers=False))
+    closing_time = threading.Event()
+    thread = threading.Thread(target=controller.run, args=(closing_time.is_set,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        closing_time.set()
+        thread.join()

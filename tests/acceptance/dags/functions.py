@@ -1,0 +1,38 @@
+"""Airflow DAGs with functions that go wrong in their jobs."""
+
+from airflow.sdk import task
+from kit import scenario
+
+
+@task.jobgrid
+def raises(item):
+    def inner():
+        return {"a": 1}[item]
+
+    return inner()
+
+
+@task.jobgrid
+def not_json():
+    return {"when": {1, 2}}
+
+
+@task.jobgrid
+def too_large():
+    return "x" * 2**20
+
+
+@task.jobgrid
+def slow() -> dict[str, int]:
+    import time
+
+    time.sleep(8)
+    return {"a": 1}
+
+
+with scenario("functions"):
+    raises("b")
+    raises.override(task_id="raises_in_array").array(["a", "c"])
+    not_json()
+    too_large()
+    slow()
