@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 
-from airflow_jobgrid.backends.slurm.records import Record, Row
+from airflow_jobgrid.backends.slurm.records import WITHDRAWN, Record, Row
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,12 @@ class Member:
         if self.record.claim:
             return self.rows.get(self.record.claim.job)
         return min(self.rows.values(), key=lambda row: (row.has_ended, row.is_queued), default=None)
+
+    @property
+    def may_be_ahead_of_its_row(self) -> bool:
+        if not self.record.claim or self.record.claim.job == WITHDRAWN:
+            return False
+        return self.row.is_queued if self.row else len(self.record.ends) < self.batch.manifest.replicas
 
     @property
     def is_unsent(self) -> bool:

@@ -170,18 +170,26 @@ class SlurmBackend(Backend):
                     self._news.tell(member.name, Progress(Phase.WAITING, None, reason))
 
     def _poll(self) -> None:
-        # Slurm first: the record of a job that it shows as ended is then complete.
-        rows, self._polled_at = self._commands.rows(), time.monotonic()
-        for member in self._members.values():
-            member.rows = rows.get((member.batch.name, member.slot), {})
-            member.handle = member.handle or next(iter(member.rows), None)
         unfinished = [member for member in self._members.values() if not member.is_over]
+        unclaimed = [member for member in unfinished if not member.record.claim]
+        # Slurm first: the record of a job that it shows as ended is then complete.
+        self._read_rows()
         self._folder.read_records([member for member in unfinished if self._may_have_started(member)])
+        # A job that started between those two would pass for one that Slurm has requeued or forgotten.
+        if any(member.may_be_ahead_of_its_row for member in unclaimed):
+            self._read_rows()
+            self._folder.read_records([member for member in unfinished if member.record.claim])
         self._submitter.is_held = False
         claimed = [member for member in unfinished if member.record.claim]
         self._review_unclaimed([member for member in unfinished if not member.record.claim])
         self._judge([member for member in claimed if self._review_claimed(member)])
         self._urge([member for member in claimed if member.stopping_since])
+
+    def _read_rows(self) -> None:
+        rows, self._polled_at = self._commands.rows(), time.monotonic()
+        for member in self._members.values():
+            member.rows = rows.get((member.batch.name, member.slot), {})
+            member.handle = member.handle or next(iter(member.rows), None)
 
     def _may_have_started(self, member: Member) -> bool:
         return self._is_first_look or not (member.row and member.row.is_queued and not member.record.claim)

@@ -1,0 +1,42 @@
+"""What large and lived-in clusters do, staged on the lab's."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.backends.conftest import drive_slurm
+from tests.backends.driver import eventually
+
+HELD = {"slurm": {"hold": True}}
+
+
+@pytest.fixture
+def slurm(slurm_cluster, tmp_path, tools):
+    yield from drive_slurm(slurm_cluster, tmp_path, tools=tools.folder)
+
+
+def held_job(slurm, **fields):
+    """Return the name and the job id of an attempt that stays pending until it is released."""
+    name = slurm.launch(overrides=HELD, **fields)
+    return name, eventually(lambda: slurm.observe() and slurm.live[name])
+
+
+def only_slot(slurm):
+    [ticket] = Path(slurm.config.workdir).glob("*/*/0/ticket")
+    return ticket.parent
+
+
+@pytest.mark.parametrize("shown", ['$($REAL "$@")', ""], ids=["pending", "not there yet"])
+def test_a_job_that_starts_just_after_squeue_is_not_taken_for_ended(slurm, tools, tmp_path, shown):
+    name, job = held_job(slurm, script=f"until [ -e {tmp_path}/gate ]; do sleep 0.05; done")
+    (tmp_path / "slot").symlink_to(only_slot(slurm))
+    tools(
+        "squeue",
+        f"""[ ! -s {tmp_path}/slot/claim ] || exec $REAL "$@"
+        echo "{shown}"; scontrol release {job}
+        until [ -s {tmp_path}/slot/claim ]; do sleep 0.05; done""",
+    )
+    slurm.restart()
+    slurm.observe()
+    (tmp_path / "gate").touch()
+    assert slurm.wait(name).cause is None
