@@ -97,7 +97,7 @@ class SlurmBackend(Backend):
         members = [member for member in self._known(names) if not member.is_over]
         for member in members:
             member.stopping_since = member.stopping_since or time.monotonic()
-        self._withdraw(members, Unstarted.WITHDRAWN)
+        self._withdraw(members, Unstarted.WITHDRAWN, have_no_job=False)
         self._urge(members)
         self._active_at = time.monotonic()
 
@@ -247,8 +247,8 @@ class SlurmBackend(Backend):
             self._commands.ask_to_stop(jobs, have_replicas=have_replicas)
         self._commands.cancel(forced)
 
-    def _withdraw(self, members: Collection[Member], report: Report) -> None:
-        for member in self._folder.withdraw(members):
+    def _withdraw(self, members: Collection[Member], report: Report, *, have_no_job: bool = True) -> None:
+        for member in self._folder.withdraw(members, have_no_job=have_no_job):
             self._conclude(member, report)
 
     def _conclude(self, member: Member, report: Report) -> None:

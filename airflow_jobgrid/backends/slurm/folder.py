@@ -114,10 +114,16 @@ class Folder:
         for member, record in records.items():
             member.record = record
 
-    def withdraw(self, members: Collection[Member]) -> list[Member]:
-        """Claim attempts so that no job can. Return those that no job had claimed."""
-        script = f"""set -C; echo {WITHDRAWN} 2>/dev/null >"$slot/claim"
-            read -r claim 2>/dev/null <"$slot/claim"; [[ $claim != {WITHDRAWN} ]] || echo "$slot"; claim="""
+    def withdraw(self, members: Collection[Member], *, have_no_job: bool) -> list[Member]:
+        """Claim attempts so that no job can. Return those that no job had claimed.
+
+        A full disk leaves a claim empty. If it is not ours, only a job that is still there can fill it.
+        """
+        script = f"""set -C; claim=
+            {{ echo {WITHDRAWN}; claim={WITHDRAWN}; }} >"$slot/claim" || read -r claim <"$slot/claim"
+            [[ $claim != {WITHDRAWN} ]] || {{ echo "$slot"; continue; }}"""
+        if have_no_job:
+            script += '\n[[ -s $slot/claim ]] || { rm -f "$slot/ticket" && echo "$slot"; }'
         taken = set(self._for_each("slot", [member.path for member in members], script))
         return [member for member in members if member.path in taken]
 

@@ -63,7 +63,7 @@ def never_started(row: Row | None, now: float) -> Outcome:
     """A pending array task that is cancelled alone leaves no row."""
     if blow := _BLOWS.get(row.state if row else "CANCELLED"):
         return Outcome(blow.cause, now, message=blow.message)
-    advice = "Check that all nodes have bash, and see Slurm(workdir=...) under the same path."
+    advice = "Check that all nodes have bash, and see Slurm(workdir=...) under one path, with free space."
     return Outcome(Cause.INVALID, now, message=f"Slurm could not start its script. {advice}")
 
 

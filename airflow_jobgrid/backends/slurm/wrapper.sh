@@ -76,6 +76,7 @@ else
     { [[ -e $slot/ticket ]] && echo "$job $SLURM_JOB_ID $now $SLURM_JOB_NODELIST" >"$slot/claim"; } 2>/dev/null ||
         exit 0
     set +C
+    [[ -s $slot/claim ]] || exit 0 # NFS reports a full disk only on closing, which bash ignores.
     export JOBGRID_LEADER=127.0.0.1
 fi
 

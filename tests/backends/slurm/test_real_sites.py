@@ -1,5 +1,6 @@
 """What large and lived-in clusters do, staged on the lab's."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,16 @@ def test_a_job_that_starts_just_after_squeue_is_not_taken_for_ended(slurm, tools
     slurm.observe()
     (tmp_path / "gate").touch()
     assert slurm.wait(name).cause is None
+
+
+@pytest.mark.parametrize("mishap", ["full disk", "purge"])
+def test_an_attempt_that_cannot_be_claimed_ends(slurm, slurm_cluster, mishap):
+    name, job = held_job(slurm, command=["true"])
+    if mishap == "purge":
+        shutil.rmtree(only_slot(slurm))
+    else:
+        (only_slot(slurm) / "claim").touch()  # The file can be made, but takes no bytes.
+    slurm_cluster.run("scontrol", "release", job)
+    outcome = slurm.wait(name)
+    assert outcome.cause == "invalid"
+    assert "free space" in outcome.message
