@@ -97,13 +97,13 @@ class Folder:
 
     def read_records(self, members: Collection[Member]) -> None:
         # A pattern lists the folder, which makes an NFS client notice new files.
-        patterns = {f"{member.path}/clai[m]": (member, -1) for member in members}
+        patterns = {f"{member.path}/clai[m]": (member, -1) for member in members if not member.record.claim}
         for member in members:
             for rank in range(member.batch.manifest.replicas):
                 patterns[f"{member.batch.name}/{member.slot + rank}/en[d]"] = member, rank
         owners = {re.sub(r"[][]", "", pattern): owner for pattern, owner in patterns.items()}
         script = 'IFS= read -r line 2>/dev/null <"$file" && echo "$file $line"'
-        records = {member: Record() for member in members}
+        records = {member: Record(member.record.claim) for member in members}
         for line in self._for_each("file", patterns, script):
             path, _, text = line.partition(" ")
             member, rank = owners[path]

@@ -54,3 +54,11 @@ def test_an_attempt_that_cannot_be_claimed_ends(slurm, slurm_cluster, mishap):
     outcome = slurm.wait(name)
     assert outcome.cause == "invalid"
     assert "free space" in outcome.message
+
+
+def test_a_job_that_has_started_never_passes_for_one_that_has_not(slurm, tmp_path):
+    name = slurm.start(script=f"echo ready; until [ -e {tmp_path}/gate ]; do sleep 0.05; done")
+    eventually(lambda: slurm.observe() and slurm.reports[name].phase == "running")
+    (only_slot(slurm) / "claim").unlink()
+    (tmp_path / "gate").touch()
+    assert slurm.wait(name).cause is None
