@@ -58,12 +58,12 @@ class Commands:
     def rows(self) -> dict[tuple[str, int], dict[str, Row]]:
         """Return the rows of all our jobs that Slurm remembers, by batch and slot, from one query."""
         output = self._output(f"squeue --me --all --array --states=all --noheader --Format='{_FIELDS}'")
-        pattern = rf"^({self._folder.name}-\w+)\|(\d+(?:_(\S+?))?)\|(\w+)\|(\d+)[^|]*\|(.*)$"
+        pattern = rf"^({self._folder.name}-\w+)\|(\d+(?:_(\S+?))?)\|(\w+)\|([^|\n]*)\|(.*)$"
         found: dict[tuple[str, int], dict[str, Row]] = defaultdict(dict)
         for batch, job, slots, state, status, reason in re.findall(pattern, output, re.MULTILINE):
             for slot in _expand(slots or "0"):
                 task = f"{job.partition('_')[0]}_{slot}" if slots else job
-                found[batch, slot][task] = Row(task, state, reason.strip(), int(status))
+                found[batch, slot][task] = Row(task, state, reason.strip(), _wait_status(status))
         return found
 
     def accounted(self, jobs: Collection[str]) -> dict[str, Row]:
@@ -130,6 +130,13 @@ class Commands:
         if reply.code:
             raise BackendError(f"Slurm's {program} failed: {reply.complaint}")
         return reply.output
+
+
+def _wait_status(exit_code: str) -> int:
+    """Depending on its version, `squeue` prints a wait status or `CODE:SIGNAL`."""
+    if both := re.match(r"(\d+):(\d+)", exit_code):
+        return int(both[1]) << 8 | int(both[2])
+    return int(exit_code) if exit_code.isdecimal() else 0
 
 
 def _ranges(numbers: Iterable[int]) -> list[str]:

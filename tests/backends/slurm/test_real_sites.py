@@ -2,9 +2,12 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from airflow_jobgrid.backends.slurm.commands import Commands
+from airflow_jobgrid.backends.slurm.shell import Reply
 from tests.backends.conftest import drive_slurm
 from tests.backends.driver import eventually
 
@@ -62,3 +65,9 @@ def test_a_job_that_has_started_never_passes_for_one_that_has_not(slurm, tmp_pat
     (only_slot(slurm) / "claim").unlink()
     (tmp_path / "gate").touch()
     assert slurm.wait(name).cause is None
+
+
+@pytest.mark.parametrize(("shown", "status"), [("768", 768), ("3:0", 768), ("0:9", 9), ("", 0)])
+def test_an_exit_code_is_read_as_any_version_prints_it(shown, status):
+    folder = SimpleNamespace(name="jg", run=lambda script: Reply(0, f"jg-a|5_1|FAILED|{shown}|None\n"))
+    assert Commands(folder).rows()["jg-a", 1]["5_1"].wait_status == status
