@@ -16,7 +16,7 @@ from airflow_jobgrid.backends.slurm.folder import Folder
 from airflow_jobgrid.backends.slurm.records import Row
 
 # A user's profile may set these, and they would hide jobs or change what is printed.
-_NO_PREFERENCES = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SACCT_@} SBATCH_WAIT SBATCH_CLUSTERS SBATCH_ARRAY_INX"
+_NO_PREFERENCES = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SACCT_@} SBATCH_{WAIT,CLUSTERS,ARRAY_INX,ERROR}"
 _FIELDS = "Name:|,JobArrayID:|,State:|,exit_code:|,Reason:"
 _SBATCH_SECONDS = 30  # It retries for minutes while the cluster is full.
 _MOST_RANGES = 500

@@ -26,7 +26,7 @@ _SERVER = """
 exec 2>&1
 {{ {setup}
 }} </dev/null
-set +eu
+set +efuvx +o pipefail; shopt -u failglob nullglob; unset CDPATH
 echo "{mark} 0"
 while read -r script_size input_size; do
     script=$(head -c "$script_size")

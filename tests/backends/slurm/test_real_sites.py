@@ -9,7 +9,7 @@ import pytest
 from airflow_jobgrid.backends.slurm.commands import Commands
 from airflow_jobgrid.backends.slurm.shell import Reply
 from tests.backends.conftest import drive_slurm
-from tests.backends.driver import eventually
+from tests.backends.driver import Driver, eventually
 
 HELD = {"slurm": {"hold": True}}
 
@@ -71,3 +71,12 @@ def test_a_job_that_has_started_never_passes_for_one_that_has_not(slurm, tmp_pat
 def test_an_exit_code_is_read_as_any_version_prints_it(shown, status):
     folder = SimpleNamespace(name="jg", run=lambda script: Reply(0, f"jg-a|5_1|FAILED|{shown}|None\n"))
     assert Commands(folder).rows()["jg-a", 1]["5_1"].wait_status == status
+
+
+def test_a_profile_cannot_disturb_our_scripts(slurm_cluster, tmp_path):
+    setup = slurm_cluster.backend(tmp_path).setup
+    setup += "; export CDPATH=.:/usr SBATCH_ERROR=/dev/null; set -euxvf -o pipefail; shopt -s failglob"
+    slurm = Driver(slurm_cluster.backend(tmp_path / "work", setup=setup), tmp_path)
+    outcome, log = slurm.run(script="echo said >&2")
+    slurm.backend.close()
+    assert (outcome.cause, log) == (None, "said\n")
