@@ -213,9 +213,9 @@ class SlurmBackend(Backend):
             self._conclude(member, Unstarted.WITHDRAWN)
             return False
         if row and not (row.has_ended or row.is_queued):
-            self._news.tell(
-                member.name, Progress(Phase.RUNNING, row.job, None, claim.nodes, claim.started_at)
-            )
+            reason = "suspended by Slurm" if row.is_suspended else None
+            progress = Progress(Phase.RUNNING, row.job, reason, claim.nodes, claim.started_at)
+            self._news.tell(member.name, progress)
             return False
         if not verdicts.expects_more(member.record, row, member.batch.manifest.replicas):
             return True
@@ -241,7 +241,7 @@ class SlurmBackend(Backend):
                 continue
             patience = 2 * member.batch.manifest.stop_grace + _STOP_MARGIN_SECONDS
             is_late = time.monotonic() > (member.stopping_since or 0) + patience
-            is_deaf = member.row is not None and member.row.state in {"SUSPENDED", "STOPPED"}
+            is_deaf = member.row is not None and member.row.is_suspended
             (forced if is_late or is_deaf else asked[member.batch.manifest.replicas > 1]).append(job)
         for have_replicas, jobs in asked.items():
             self._commands.ask_to_stop(jobs, have_replicas=have_replicas)

@@ -30,6 +30,10 @@ class Row(NamedTuple):
     def is_queued(self) -> bool:
         return self.state in _REQUEUED_STATES
 
+    @property
+    def is_suspended(self) -> bool:
+        return self.state in {"SUSPENDED", "STOPPED"}
+
 
 class Claim(NamedTuple):
     job: str

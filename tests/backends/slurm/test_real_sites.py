@@ -80,3 +80,10 @@ def test_a_profile_cannot_disturb_our_scripts(slurm_cluster, tmp_path):
     outcome, log = slurm.run(script="echo said >&2")
     slurm.backend.close()
     assert (outcome.cause, log) == (None, "said\n")
+
+
+def test_a_suspended_job_says_so(slurm, slurm_cluster):
+    name = slurm.start(script="echo ready; sleep 600")
+    slurm_cluster.run("scontrol", "suspend", slurm.live[name])
+    eventually(lambda: slurm.observe() and slurm.reports[name].reason == "suspended by Slurm")
+    assert slurm.stop(name).cause
