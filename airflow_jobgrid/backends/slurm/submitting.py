@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterable, Iterator
 
 from airflow_jobgrid.backends.slurm.batches import Batch, Member
@@ -10,6 +11,7 @@ from airflow_jobgrid.backends.slurm.commands import Commands, Refusal, Trouble
 from airflow_jobgrid.backends.slurm.records import Row
 
 _MOST_CALLS = 20  # at a time, so that stops and ends need not wait for a long line of single jobs
+_MOST_SECONDS = 5  # likewise, for a slurmctld that is slow or full
 
 
 class Submitter:
@@ -23,10 +25,10 @@ class Submitter:
 
     def submit(self, batches: Iterable[Batch]) -> Iterator[tuple[list[Member], Refusal | None]]:
         """Yield members that Slurm has taken, or has refused for good."""
-        calls, has_progressed = 0, False
+        calls, has_progressed, deadline = 0, False, time.monotonic() + _MOST_SECONDS
         for batch in batches:
             unsent = [member for _, member in sorted(batch.members.items()) if member.is_unsent]
-            while unsent and not self.is_held and calls < _MOST_CALLS:
+            while unsent and not self.is_held and calls < _MOST_CALLS and time.monotonic() < deadline:
                 part, calls = unsent[: self._stride], calls + 1
                 answer = self._commands.submit(batch, [member.slot for member in part])
                 if not isinstance(answer, Refusal):

@@ -1,12 +1,15 @@
 """What large and lived-in clusters do, staged on the lab's."""
 
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from airflow_jobgrid.backends.slurm.commands import Commands
+from airflow_jobgrid.backends.slurm import submitting
+from airflow_jobgrid.backends.slurm.batches import Batch, Manifest, Member
+from airflow_jobgrid.backends.slurm.commands import Commands, Refusal, Trouble
 from airflow_jobgrid.backends.slurm.shell import Reply
 from tests.backends.conftest import drive_slurm
 from tests.backends.driver import Driver, eventually
@@ -87,3 +90,19 @@ def test_a_suspended_job_says_so(slurm, slurm_cluster):
     slurm_cluster.run("scontrol", "suspend", slurm.live[name])
     eventually(lambda: slurm.observe() and slurm.reports[name].reason == "suspended by Slurm")
     assert slurm.stop(name).cause
+
+
+def test_slow_refusals_do_not_hold_up_everything_else(monkeypatch):
+    monkeypatch.setattr(submitting, "_MOST_SECONDS", 0.05)
+    batch, sizes = Batch("b", Manifest([], [], 1, 1, None)), []
+    batch.members = {slot: Member(batch, slot) for slot in range(1000)}
+
+    def refuse(batch, slots):
+        sizes.append(len(slots))
+        time.sleep(0.06)
+        return Refusal(Trouble.LIMIT, "Slurm temporarily unable to accept job")
+
+    submitter = submitting.Submitter(SimpleNamespace(submit=refuse))
+    submitter.is_held = False
+    assert [*submitter.submit([batch]), *submitter.submit([batch])] == []
+    assert sizes == [1000, 500]
