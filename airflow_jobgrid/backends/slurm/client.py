@@ -188,8 +188,10 @@ class SlurmBackend(Backend):
     def _read_rows(self) -> None:
         rows, self._polled_at = self._commands.rows(), time.monotonic()
         for member in self._members.values():
-            member.rows = rows.get((member.batch.name, member.slot), {})
+            member.rows = rows.pop((member.batch.name, member.slot), {})
             member.handle = member.handle or next(iter(member.rows), None)
+        # A doubtful submission can arrive after its release. It would run nothing, but it would queue.
+        self._commands.cancel([row.job for late in rows.values() for row in late.values() if row.is_queued])
 
     def _may_have_started(self, member: Member) -> bool:
         return self._is_first_look or not (member.row and member.row.is_queued and not member.record.claim)

@@ -106,3 +106,10 @@ def test_slow_refusals_do_not_hold_up_everything_else(monkeypatch):
     submitter.is_held = False
     assert [*submitter.submit([batch]), *submitter.submit([batch])] == []
     assert sizes == [1000, 500]
+
+
+def test_a_submission_that_arrives_after_its_release_is_cancelled(slurm, slurm_cluster):
+    held_job(slurm, command=["true"])
+    released = f"--job-name={only_slot(slurm).parent.parent.name}-0123456789"
+    late = slurm_cluster.run("sbatch", "--parsable", "--hold", released, "--wrap=true").strip()
+    eventually(lambda: slurm.observe() and late not in slurm_cluster.queue())
