@@ -131,6 +131,7 @@ class Folder:
         script = f"""printf '%s ' "$slot"
             [[ ! -s $slot/result ]] || head -c {MAX_RESULT_BYTES + 1} "$slot/result" | base64 -w0
             printf ' '
+            true <"$slot/log" # Opening it makes an NFS client forget the size that it has cached.
             [[ ! -s $slot/log ]] || tail -c {_REMARKS_WITHIN_BYTES} "$slot/log" |
                 LC_ALL=C grep -aE '{_REMARKS}' | tail -c 8000 | base64 -w0
             echo"""
