@@ -117,10 +117,10 @@ class Commands:
             starts = range(0, len(ranges), _MOST_RANGES)
             words += [f"{array}_[{','.join(ranges[at : at + _MOST_RANGES])}]" for at in starts]
         reply = self._folder.run(
-            f"{_NO_PREFERENCES}; echo {shlex.join(words)} | xargs timeout 60 scancel --quiet {options}"
+            f"{_NO_PREFERENCES}; echo {shlex.join(words)} | timeout 60 xargs scancel --quiet {options}"
         )
-        # It also fails for jobs that have just ended.
-        if reply.code and re.search(_TROUBLES[Trouble.DOUBT] + "|No such file|^$", reply.output):
+        # It also fails, without a word, for jobs that are ending. xargs makes 123 of any such failure.
+        if reply.code and (reply.code != 123 or re.search(_TROUBLES[Trouble.DOUBT], reply.output)):
             raise BackendError(f"Slurm's scancel failed: {reply.complaint}")
 
     def _output(self, command: str) -> str:

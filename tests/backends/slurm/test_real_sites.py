@@ -113,3 +113,9 @@ def test_a_submission_that_arrives_after_its_release_is_cancelled(slurm, slurm_c
     released = f"--job-name={only_slot(slurm).parent.parent.name}-0123456789"
     late = slurm_cluster.run("sbatch", "--parsable", "--hold", released, "--wrap=true").strip()
     eventually(lambda: slurm.observe() and late not in slurm_cluster.queue())
+
+
+def test_signalling_a_job_that_has_just_ended_is_no_outage(slurm, tools):
+    name = slurm.start(script="echo ready; sleep 600")
+    tools("scancel", '$REAL "$@"; exit 229')
+    assert slurm.stop(name).cause == "cancelled"
