@@ -97,7 +97,7 @@ class SlurmBackend(Backend):
         members = [member for member in self._known(names) if not member.is_over]
         for member in members:
             member.stopping_since = member.stopping_since or time.monotonic()
-        self._withdraw(members, Unstarted.WITHDRAWN)
+        self._withdraw(members, Unstarted.WITHDRAWN, have_no_job=False)
         self._urge(members)
         self._active_at = time.monotonic()
 
@@ -170,18 +170,28 @@ class SlurmBackend(Backend):
                     self._news.tell(member.name, Progress(Phase.WAITING, None, reason))
 
     def _poll(self) -> None:
-        # Slurm first: the record of a job that it shows as ended is then complete.
-        rows, self._polled_at = self._commands.rows(), time.monotonic()
-        for member in self._members.values():
-            member.rows = rows.get((member.batch.name, member.slot), {})
-            member.handle = member.handle or next(iter(member.rows), None)
         unfinished = [member for member in self._members.values() if not member.is_over]
+        unclaimed = [member for member in unfinished if not member.record.claim]
+        # Slurm first: the record of a job that it shows as ended is then complete.
+        self._read_rows()
         self._folder.read_records([member for member in unfinished if self._may_have_started(member)])
+        # A job that started between those two would pass for one that Slurm has requeued or forgotten.
+        if any(member.may_be_ahead_of_its_row for member in unclaimed):
+            self._read_rows()
+            self._folder.read_records([member for member in unfinished if member.record.claim])
         self._submitter.is_held = False
         claimed = [member for member in unfinished if member.record.claim]
         self._review_unclaimed([member for member in unfinished if not member.record.claim])
         self._judge([member for member in claimed if self._review_claimed(member)])
         self._urge([member for member in claimed if member.stopping_since])
+
+    def _read_rows(self) -> None:
+        rows, self._polled_at = self._commands.rows(), time.monotonic()
+        for member in self._members.values():
+            member.rows = rows.pop((member.batch.name, member.slot), {})
+            member.handle = member.handle or next(iter(member.rows), None)
+        # A doubtful submission can arrive after its release. It would run nothing, but it would queue.
+        self._commands.cancel([row.job for late in rows.values() for row in late.values() if row.is_queued])
 
     def _may_have_started(self, member: Member) -> bool:
         return self._is_first_look or not (member.row and member.row.is_queued and not member.record.claim)
@@ -205,9 +215,9 @@ class SlurmBackend(Backend):
             self._conclude(member, Unstarted.WITHDRAWN)
             return False
         if row and not (row.has_ended or row.is_queued):
-            self._news.tell(
-                member.name, Progress(Phase.RUNNING, row.job, None, claim.nodes, claim.started_at)
-            )
+            reason = "suspended by Slurm" if row.is_suspended else None
+            progress = Progress(Phase.RUNNING, row.job, reason, claim.nodes, claim.started_at)
+            self._news.tell(member.name, progress)
             return False
         if not verdicts.expects_more(member.record, row, member.batch.manifest.replicas):
             return True
@@ -233,14 +243,14 @@ class SlurmBackend(Backend):
                 continue
             patience = 2 * member.batch.manifest.stop_grace + _STOP_MARGIN_SECONDS
             is_late = time.monotonic() > (member.stopping_since or 0) + patience
-            is_deaf = member.row is not None and member.row.state in {"SUSPENDED", "STOPPED"}
+            is_deaf = member.row is not None and member.row.is_suspended
             (forced if is_late or is_deaf else asked[member.batch.manifest.replicas > 1]).append(job)
         for have_replicas, jobs in asked.items():
             self._commands.ask_to_stop(jobs, have_replicas=have_replicas)
         self._commands.cancel(forced)
 
-    def _withdraw(self, members: Collection[Member], report: Report) -> None:
-        for member in self._folder.withdraw(members):
+    def _withdraw(self, members: Collection[Member], report: Report, *, have_no_job: bool = True) -> None:
+        for member in self._folder.withdraw(members, have_no_job=have_no_job):
             self._conclude(member, report)
 
     def _conclude(self, member: Member, report: Report) -> None:

@@ -16,7 +16,7 @@ from airflow_jobgrid.backends.slurm.folder import Folder
 from airflow_jobgrid.backends.slurm.records import Row
 
 # A user's profile may set these, and they would hide jobs or change what is printed.
-_NO_PREFERENCES = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SACCT_@} SBATCH_WAIT SBATCH_CLUSTERS SBATCH_ARRAY_INX"
+_NO_PREFERENCES = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SACCT_@} SBATCH_{WAIT,CLUSTERS,ARRAY_INX,ERROR}"
 _FIELDS = "Name:|,JobArrayID:|,State:|,exit_code:|,Reason:"
 _SBATCH_SECONDS = 30  # It retries for minutes while the cluster is full.
 _MOST_RANGES = 500
@@ -58,12 +58,12 @@ class Commands:
     def rows(self) -> dict[tuple[str, int], dict[str, Row]]:
         """Return the rows of all our jobs that Slurm remembers, by batch and slot, from one query."""
         output = self._output(f"squeue --me --all --array --states=all --noheader --Format='{_FIELDS}'")
-        pattern = rf"^({self._folder.name}-\w+)\|(\d+(?:_(\S+?))?)\|(\w+)\|(\d+)[^|]*\|(.*)$"
+        pattern = rf"^({self._folder.name}-\w+)\|(\d+(?:_(\S+?))?)\|(\w+)\|([^|\n]*)\|(.*)$"
         found: dict[tuple[str, int], dict[str, Row]] = defaultdict(dict)
         for batch, job, slots, state, status, reason in re.findall(pattern, output, re.MULTILINE):
             for slot in _expand(slots or "0"):
                 task = f"{job.partition('_')[0]}_{slot}" if slots else job
-                found[batch, slot][task] = Row(task, state, reason.strip(), int(status))
+                found[batch, slot][task] = Row(task, state, reason.strip(), _wait_status(status))
         return found
 
     def accounted(self, jobs: Collection[str]) -> dict[str, Row]:
@@ -117,10 +117,10 @@ class Commands:
             starts = range(0, len(ranges), _MOST_RANGES)
             words += [f"{array}_[{','.join(ranges[at : at + _MOST_RANGES])}]" for at in starts]
         reply = self._folder.run(
-            f"{_NO_PREFERENCES}; echo {shlex.join(words)} | xargs timeout 60 scancel --quiet {options}"
+            f"{_NO_PREFERENCES}; echo {shlex.join(words)} | timeout 60 xargs scancel --quiet {options}"
         )
-        # It also fails for jobs that have just ended.
-        if reply.code and re.search(_TROUBLES[Trouble.DOUBT] + "|No such file|^$", reply.output):
+        # It also fails, without a word, for jobs that are ending. xargs makes 123 of any such failure.
+        if reply.code and (reply.code != 123 or re.search(_TROUBLES[Trouble.DOUBT], reply.output)):
             raise BackendError(f"Slurm's scancel failed: {reply.complaint}")
 
     def _output(self, command: str) -> str:
@@ -130,6 +130,13 @@ class Commands:
         if reply.code:
             raise BackendError(f"Slurm's {program} failed: {reply.complaint}")
         return reply.output
+
+
+def _wait_status(exit_code: str) -> int:
+    """Depending on its version, `squeue` prints a wait status or `CODE:SIGNAL`."""
+    if both := re.match(r"(\d+):(\d+)", exit_code):
+        return int(both[1]) << 8 | int(both[2])
+    return int(exit_code) if exit_code.isdecimal() else 0
 
 
 def _ranges(numbers: Iterable[int]) -> list[str]:

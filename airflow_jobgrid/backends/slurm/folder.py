@@ -97,13 +97,13 @@ class Folder:
 
     def read_records(self, members: Collection[Member]) -> None:
         # A pattern lists the folder, which makes an NFS client notice new files.
-        patterns = {f"{member.path}/clai[m]": (member, -1) for member in members}
+        patterns = {f"{member.path}/clai[m]": (member, -1) for member in members if not member.record.claim}
         for member in members:
             for rank in range(member.batch.manifest.replicas):
                 patterns[f"{member.batch.name}/{member.slot + rank}/en[d]"] = member, rank
         owners = {re.sub(r"[][]", "", pattern): owner for pattern, owner in patterns.items()}
         script = 'IFS= read -r line 2>/dev/null <"$file" && echo "$file $line"'
-        records = {member: Record() for member in members}
+        records = {member: Record(member.record.claim) for member in members}
         for line in self._for_each("file", patterns, script):
             path, _, text = line.partition(" ")
             member, rank = owners[path]
@@ -114,10 +114,16 @@ class Folder:
         for member, record in records.items():
             member.record = record
 
-    def withdraw(self, members: Collection[Member]) -> list[Member]:
-        """Claim attempts so that no job can. Return those that no job had claimed."""
-        script = f"""set -C; echo {WITHDRAWN} 2>/dev/null >"$slot/claim"
-            read -r claim 2>/dev/null <"$slot/claim"; [[ $claim != {WITHDRAWN} ]] || echo "$slot"; claim="""
+    def withdraw(self, members: Collection[Member], *, have_no_job: bool) -> list[Member]:
+        """Claim attempts so that no job can. Return those that no job had claimed.
+
+        A full disk leaves a claim empty. If it is not ours, only a job that is still there can fill it.
+        """
+        script = f"""set -C; claim=
+            {{ echo {WITHDRAWN}; claim={WITHDRAWN}; }} >"$slot/claim" || read -r claim <"$slot/claim"
+            [[ $claim != {WITHDRAWN} ]] || {{ echo "$slot"; continue; }}"""
+        if have_no_job:
+            script += '\n[[ -s $slot/claim ]] || { rm -f "$slot/ticket" && echo "$slot"; }'
         taken = set(self._for_each("slot", [member.path for member in members], script))
         return [member for member in members if member.path in taken]
 
@@ -125,6 +131,7 @@ class Folder:
         script = f"""printf '%s ' "$slot"
             [[ ! -s $slot/result ]] || head -c {MAX_RESULT_BYTES + 1} "$slot/result" | base64 -w0
             printf ' '
+            true <"$slot/log" # Opening it makes an NFS client forget the size that it has cached.
             [[ ! -s $slot/log ]] || tail -c {_REMARKS_WITHIN_BYTES} "$slot/log" |
                 LC_ALL=C grep -aE '{_REMARKS}' | tail -c 8000 | base64 -w0
             echo"""
