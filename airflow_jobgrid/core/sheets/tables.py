@@ -15,6 +15,8 @@ from airflow_jobgrid.core.sheets.rows import Row, read_rows
 
 _DELIMITERS = ",;\t|"
 _ROWS_EXAMINED = 200
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum):?")
+_UNIT = re.compile(r"[-=:]*|\([^\d()]+\)|\[[^\d\[\]\"]+\]")
 
 
 def read_table(text: str, options: ItemsFileFields, usual_delimiter: str) -> Iterator[dict[str, str]]:
@@ -25,7 +27,7 @@ def read_table(text: str, options: ItemsFileFields, usual_delimiter: str) -> Ite
     delimiter = delimiter or _find_delimiter(lines, first_line, options, usual_delimiter)
     rows = read_rows(lines, delimiter, first_line)
     header, first_rows = _split_off_header(list(islice(rows, _ROWS_EXAMINED)), options)
-    return _items(header, chain(first_rows, rows))
+    return _items(header, chain(first_rows, rows), is_stated=bool(options.header_line))
 
 
 def _find_delimiter(lines: Sequence[str], first_line: int, options: ItemsFileFields, usual: str) -> str:
@@ -37,7 +39,7 @@ def _find_delimiter(lines: Sequence[str], first_line: int, options: ItemsFileFie
             rows.extend(islice(read_rows(lines, delimiter, first_line), _ROWS_EXAMINED))
             header, body = _split_off_header(rows, options)
             if len(header.cells) > 1:
-                list(_items(header, body))
+                list(_items(header, body, is_stated=True))
                 header_lines[delimiter] = header.line
                 if not body and header.line > rows[0].line:  # or the last cell of a single column
                     header_lines.setdefault(usual, header.line)
@@ -65,7 +67,7 @@ def _split_off_header(rows: Sequence[Row], options: ItemsFileFields) -> tuple[Ro
     return rows[position], rows[position + 1 :]
 
 
-def _items(header: Row, rows: Iterable[Row]) -> Iterator[dict[str, str]]:
+def _items(header: Row, rows: Iterable[Row], *, is_stated: bool) -> Iterator[dict[str, str]]:
     names = [" ".join(cell.split()) for cell in header.cells]
     columns, width = header.filled, header.filled[-1] + 1
     has_gaps = len(columns) < width
@@ -79,8 +81,17 @@ def _items(header: Row, rows: Iterable[Row]) -> Iterator[dict[str, str]]:
             raise at_line(
                 row.line, f"column {min(extra) + 1} has {cells[min(extra)]!r} and no name. {advice}"
             )
-        if cells[:width] == header.cells[:width] and width > 1:
-            raise at_line(row.line, "it repeats the header. Remove it.")
-        if cells[0].startswith("# "):
-            raise at_line(row.line, "it may be a comment. Remove it, or the space after #.")
-        yield {names[column]: cells[column] for column in columns}
+        item = {names[column]: cells[column] for column in columns}
+        if not is_stated and (what := _what_else_it_may_be(list(item.values()), list(item))):
+            raise at_line(row.line, f"it may be {what}. Remove it or, to keep it, give header_line=.")
+        yield item
+
+
+def _what_else_it_may_be(cells: Sequence[str], names: Sequence[str]) -> str | None:
+    if cells == names and len(names) > 1:
+        return "the header again"
+    if cells[0].startswith("# "):
+        return "a comment"
+    if "" in cells and _TOTAL.fullmatch(next(filter(None, cells))):
+        return "a row of totals"
+    return "a row of units or a rule" if all(map(_UNIT.fullmatch, cells)) and len(cells) > 1 else None
