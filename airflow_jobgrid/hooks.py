@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 # A retry makes the same calls in the same order, which is how each finds its predecessor.
 _calls_by_try: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
+__all__ = ["JobGridHook"]
+
 
 class JobGridHook(BaseHook):
     """Submit, read, cancel and reprioritise jobs, and read status markers.

@@ -13,6 +13,7 @@ from airflow_jobgrid.core.states import Cause
 from airflow_jobgrid.ledger import schema
 from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.ledger.views import events, groups, health, jobs, logs, summaries
+from benchmarks.harness import compare
 from benchmarks.ledgers import DATABASES, ledger_url
 from tests.support.fakes import Clock
 from tests.support.grid import Grid, group
@@ -118,8 +119,7 @@ def main():
             for name, seconds in measure(grid.ledger, count).items():
                 print(f"  {name:18}{alone[name]:8.3f}{seconds:8.3f}{seconds / alone[name]:7.2f}")
                 worst = max(worst, seconds / alone[name])
-    print(f"worst ratio {worst:.2f}, target {TARGET}")
-    return worst > TARGET
+    return not compare("the worst ratio", worst, at_most=TARGET)
 
 
 if __name__ == "__main__":

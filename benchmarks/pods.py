@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 from kubernetes import client, config, watch
 
+from benchmarks.harness import compare
 from scripts.local_airflow import COMPONENTS, LocalAirflow, wait_until
 from tests.support.kubernetes import BUSYBOX, start_cluster, stop_cluster
 from tests.support.postgres import start_postgres, stop_postgres
@@ -124,9 +125,7 @@ def main():
         "requests, over 5 a pod": ours.requests / (5 * count),
         "CPU, over a tenth of the operator's": ours.cpu / (operator.cpu / 10),
     }
-    for name, ratio in targets.items():
-        print(f"{name}: {ratio:.2f} ({'met' if ratio <= 1 else 'missed'})")
-    return max(targets.values()) > 1
+    return not all([compare(name, ratio, at_most=1) for name, ratio in targets.items()])
 
 
 if __name__ == "__main__":

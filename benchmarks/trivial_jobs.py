@@ -1,18 +1,17 @@
-"""Trivial jobs in one task of a real Airflow, against `xargs -P` with the same commands."""
+"""Trivial jobs in one task of a real Airflow, against `xargs -P` and mapped `BashOperator` tasks."""
 
 import argparse
-import statistics
+import re
 import subprocess
 import sys
-import tempfile
 import time
-from datetime import datetime
 from pathlib import Path
 
 from airflow_jobgrid.backends.local import machine
-from scripts.local_airflow import LocalAirflow
+from benchmarks.harness import compare, controller_of, duration, moment, scratch_folder, warm_airflow
+from scripts.local_airflow import wait_until
 
-TARGET = 3.0
+MAPPED_TASKS = 96
 
 
 def time_xargs(count, parallel):
@@ -22,37 +21,43 @@ def time_xargs(count, parallel):
     return time.monotonic() - started
 
 
-def time_task(airflow, count):
-    """Return the time from the task's start to its end: submitting, deferring and resuming included."""
-    run = airflow.trigger("trivial_jobs", count=count)
-    if run.wait(timeout=3600) != "success" or run.xcom("jobs", "summary")["n_succeeded"] != count:
-        sys.exit(f"The task did not run every job:\n{run.log('jobs')}")
-    task = run.tasks["jobs"]
-    return (
-        datetime.fromisoformat(task["end_date"]) - datetime.fromisoformat(task["start_date"])
-    ).total_seconds()
+def time_to_submit(run):
+    """From the task's start to its log's line that says the jobs are recorded."""
+    entries = run.airflow.api("GET", f"{run.path}/taskInstances/jobs/logs/1", full_content=True)["content"]
+    said = next(entry for entry in entries if entry["event"].startswith("Submission "))
+    return moment(said["timestamp"]) - moment(run.tasks["jobs"]["start_date"])
+
+
+def peak_megabytes(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=20_000)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    cores = machine.limits()["cpu"] // 1000
-    ratios = []
-    with tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-", ignore_cleanup_errors=True) as home:
-        airflow = LocalAirflow(home)
-        try:
-            airflow.create(Path(__file__).parent / "dags" / "local").start_all()
-            time_task(airflow, 1)  # so that no round pays for Airflow's start
-            for _ in range(arguments.rounds):
-                plain, ours = time_xargs(arguments.jobs, cores), time_task(airflow, arguments.jobs)
-                ratios.append(ours / plain)
-                print(f"xargs -P {cores}: {plain:.1f} s   one task: {ours:.1f} s   ratio: {ratios[-1]:.2f}")
-        finally:
-            airflow.stop_all()
-    print(f"{arguments.jobs:,} jobs: median ratio {statistics.median(ratios):.2f}, target {TARGET}")
-    return statistics.median(ratios) > TARGET
+    parser.add_argument("--jobs", type=int, default=100_000)
+    count, cores = parser.parse_args().jobs, machine.limits()["cpu"] // 1000
+    with scratch_folder() as folder, warm_airflow(folder, {"AIRFLOW__CORE__PARALLELISM": "8"}) as airflow:
+        mapped_rate = MAPPED_TASKS / duration(airflow.trigger("mapped_bash"))
+        alone, plain = duration(airflow.trigger("neighbour")), time_xargs(count, cores)
+        run = airflow.trigger("trivial_jobs", count=count)
+        wait_until(lambda: run.states.get("jobs") == "deferred", "the task to defer", pause=3)
+        neighbour = airflow.trigger("neighbour")
+        wait_until(lambda: run.state != "running", "the jobs to end", timeout=3600, pause=10)
+        ours, beside = duration(run), duration(neighbour)
+        assert run.xcom("jobs", "summary")["n_succeeded"] == count
+        submitting, memory = time_to_submit(run), peak_megabytes(controller_of(airflow))
+    print(f"{count:,} jobs: xargs -P {cores} {plain:.1f} s, one task {ours:.1f} s")
+    print(f"mapped BashOperator: {mapped_rate:.2f} tasks a second")
+    print(f"five jobs in a row in another DAG: {alone:.1f} s alone, {beside:.1f} s beside the array")
+    return not all(
+        [
+            compare("time, over that of xargs", ours / plain, at_most=2),
+            compare("rate, over that of mapped tasks", count / ours / mapped_rate, at_least=100),
+            compare("seconds to submit", submitting, at_most=10),
+            compare("the controller's peak memory in MB", memory, at_most=400),
+            compare("the other DAG's time, over its time alone", beside / alone, at_most=2),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 
 from airflow_jobgrid.ledger import feed
 from airflow_jobgrid.ledger.database import Ledger
+from benchmarks.harness import compare
 from tests.support.grid import Grid, group
 from tests.support.plans import array, single
 from tests.support.s3 import Bucket, S3Server
@@ -91,17 +92,15 @@ def count_what_is_sent():
     return sent
 
 
-def compare(makers):
+def compare_all(makers):
     sent, is_met = count_what_is_sent(), True
     for name, make in makers.items():
         (_, few), (stall, many) = (
             asyncio.run(measure([make(n) for n in range(count)], sent)) for count in (FEW, MANY)
         )
-        print(
-            f"{name}: longest stall with {MANY:,}: {stall:.3f} s; queries or requests a second: "
-            f"{few:.1f} with {FEW}, {many:.1f} with {MANY:,}, ratio {many / few:.2f}"
-        )
-        is_met &= stall < LONGEST_STALL and many / few <= MOST_GROWTH
+        is_met &= compare(f"{name}, the longest stall with {MANY:,} in seconds", stall, at_most=LONGEST_STALL)
+        rates = f"{few:.1f} queries or requests a second with {FEW}, and {many:.1f} with {MANY:,}"
+        is_met &= compare(f"{name}, {rates}; ratio", many / few, at_most=MOST_GROWTH)
     return is_met
 
 
@@ -121,7 +120,7 @@ def main():
             makers = trigger_makers(Ledger(url), folder, bucket)
             busy.start()
             time.sleep(10)
-            return not compare(makers)
+            return not compare_all(makers)
         finally:
             if busy.is_alive():
                 busy.kill()

@@ -41,10 +41,11 @@ class Cluster:
         kubeconfig = yaml.safe_load((state / "lab.conf").read_text())
         self.server = kubeconfig["clusters"][0]["cluster"]["server"]
         self.authority = str(state / "pki" / "ca.crt")
+        self.token = kubeconfig["users"][0]["user"]["token"]
         self._client = httpx.Client(
             base_url=self.server,
             verify=ssl.create_default_context(cafile=self.authority),
-            headers={"Authorization": f"Bearer {kubeconfig['users'][0]['user']['token']}"},
+            headers={"Authorization": f"Bearer {self.token}"},
             timeout=60,
             trust_env=False,
         )

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from posixpath import normpath
 from typing import Any, ClassVar
 
@@ -46,6 +46,7 @@ class CloudBatch(BackendConfig):
     region: str = "us-central1"
     endpoint: str | None = None
 
+    _: KW_ONLY
     machine_type: str | None = None
     instance_template: str | None = None
     cpu_platform: str | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext, Launch, needing_extra
@@ -37,6 +37,7 @@ class Kubernetes(BackendConfig):
 
     conn_id: str | None = None
     namespace: str | None = None
+    _: KW_ONLY
     checks: Sequence[PodCheck | Mapping[str, Any]] | None = None
     max_pending: int = 200
     gpu_type_label: str = "nvidia.com/gpu.product"

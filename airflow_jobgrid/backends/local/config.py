@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from airflow_jobgrid.backends.base import Backend, BackendConfig, BackendContext
@@ -22,6 +22,7 @@ class LocalPool(BackendConfig):
     """
 
     name: str = "default"
+    _: KW_ONLY
     containers: bool = True
 
     kind: ClassVar[str] = "local"

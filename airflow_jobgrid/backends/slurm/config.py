@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import PurePosixPath
 from typing import ClassVar, Literal
 
@@ -40,6 +40,7 @@ class Slurm(BackendConfig):
     workdir: str = ".jobgrid"
     ssh_conn_id: str | None = None
 
+    _: KW_ONLY
     account: str | None = None
     qos: str | None = None
     constraint: str | None = None

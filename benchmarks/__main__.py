@@ -1,0 +1,26 @@
+"""Run every benchmark, one after another, and then list all their comparisons."""
+
+import subprocess
+import sys
+
+NAMES = ["trivial_jobs", "growth", "overheads", "waiting", "pages", "slurm", "pods", "control_plane"]
+
+
+def main():
+    summary, failed = [], False
+    for name in NAMES:
+        print(f"\n== {name}", flush=True)
+        command = [sys.executable, "-u", "-m", f"benchmarks.{name}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as benchmark:
+            verdicts = []
+            for line in benchmark.stdout:
+                print(line, end="", flush=True)
+                verdicts += [f"{name:14}{line}"] * line.startswith(("met ", "MISSED "))
+        summary += verdicts or [f"{name:14}did not run to its end\n"]
+        failed |= bool(benchmark.returncode)
+    print("\n== all", "".join(summary), sep="\n")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,142 @@
+"""Kill controllers, triggerers, the scheduler, workers and the database while jobs run on every backend."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+
+from airflow_jobgrid.backends.registry import dump_config
+from airflow_jobgrid.ledger.database import Ledger
+from airflow_jobgrid.testing.cloud_batch import StandIn
+from scripts.local_airflow import LocalAirflow, wait_until
+from tests.faults import evidence
+from tests.faults.killing import Killer
+from tests.support.kubernetes import Namespace, start_cluster, stop_cluster
+from tests.support.postgres import start_postgres, stop_postgres
+from tests.support.slurm import SlurmCluster
+
+VICTIMS = ["controller"] * 4 + ["worker"] * 2 + ["triggerer"] * 2 + ["scheduler", "database"]
+JOBS_PER_RUN = 1172
+MOST_SECONDS = 1800
+
+
+def settings(database, namespace, stand_in, slurm):
+    backends = {
+        "local": {"backend": "local", "capacity": {"jobs": 12}},
+        "kubernetes": {"backend": "kubernetes", "conn_id": "lab", "capacity": {"jobs": 2}},
+        "cloud_batch": {"backend": "cloud_batch", "endpoint": stand_in.endpoint, "capacity": {"jobs": 20}},
+        "slurm": dump_config(slurm) | {"capacity": {"jobs": 12}},
+    }
+    connections = {name: {"conn_type": "jobgrid", "extra": extra} for name, extra in backends.items()}
+    connections["lab"] = {"conn_type": "kubernetes", "extra": namespace.connections["lab"]}
+    return {
+        **{f"AIRFLOW_CONN_{name.upper()}": json.dumps(value) for name, value in connections.items()},
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database["LAB_PG_AIRFLOW_URL"].replace("ql:", "ql+psycopg:"),
+        "AIRFLOW__JOBGRID__LEDGER_URL": database["LAB_PG_URL"],
+        "AIRFLOW__CORE__PARALLELISM": "6",
+        # Airflow's defaults would leave the tasks of a dead scheduler or worker alone for minutes.
+        "AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "10",
+        "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "40",
+    }
+
+
+def patiently(killer, ask, what):
+    """Wait for a true answer from an Airflow whose parts may be down."""
+
+    def try_once():
+        killer.revive()
+        with suppress(httpx.TransportError, RuntimeError):
+            return ask()
+        return None
+
+    return wait_until(try_once, what, timeout=MOST_SECONDS, pause=2)
+
+
+def under_fire(airflow, killer, scratch, arguments):
+    """Keep two runs going until there have been enough kills and jobs. Return the runs and the kills."""
+    runs, kills, victims = [], Counter(), []
+    deadline = time.monotonic() + MOST_SECONDS
+    while kills.total() < arguments.kills or len(runs) * JOBS_PER_RUN < arguments.jobs:
+        assert time.monotonic() < deadline, "it takes too long"
+        states = patiently(killer, lambda: [None, *(run.state for run in runs)], "the runs' states")
+        if states.count("running") + states.count("queued") < 2:
+            runs.append(patiently(killer, lambda: airflow.trigger("under_fire", scratch=scratch), "a run"))
+        time.sleep(random.uniform(2, 8))
+        victims = victims or random.sample(VICTIMS, len(VICTIMS))
+        for victim in list(victims) if kills.total() < arguments.kills else ():
+            if getattr(killer, f"kill_{victim}")():
+                victims.remove(victim)
+                kills[victim] += 1
+                print(f"kill {kills.total()}: {victim}, in run {len(runs)}", flush=True)
+                break
+    return runs, kills
+
+
+def left_running(scratch, namespace, slurm):
+    for file in scratch.glob("alive-*"):
+        file.unlink()
+    time.sleep(3)
+    return [*scratch.glob("alive-*"), *(pod["metadata"]["name"] for pod in namespace.list()), *slurm.queue()]
+
+
+def run_everything(folder, stack, arguments):
+    for stop in (stop_postgres, stop_cluster, SlurmCluster.stop_all):
+        stack.callback(stop, folder)
+    database, namespace = start_postgres(folder), Namespace(start_cluster(folder))
+    slurm, stand_in = SlurmCluster(folder, "faults").start(), stack.enter_context(StandIn())
+    (scratch := folder / "scratch").mkdir()
+    airflow = LocalAirflow(folder / "airflow")
+    stack.callback(airflow.stop_all)
+    env = settings(database, namespace, stand_in, slurm.backend(folder / "work", poll_interval=2))
+    airflow.create(Path(__file__).parent / "dags", env=env)
+    killer = Killer(airflow, folder, database["PGPORT"], random)
+    killer.revive()
+    airflow.wait_until_healthy()
+
+    abandoned = airflow.trigger("abandoned", scratch=str(scratch))
+    wait_until(lambda: len(list(scratch.glob("alive-*"))) == 4, "a job on each backend")
+    runs, kills = under_fire(airflow, killer, str(scratch), arguments)
+    patiently(killer, lambda: airflow.api("PATCH", abandoned.path, {"state": "failed"}), "a mark")
+    killer.kill_controller()
+    patiently(killer, lambda: all(run.state in {"success", "failed"} for run in runs), "the runs to end")
+
+    found = []
+    try:
+        wait_until(lambda: not left_running(scratch, namespace, slurm), "all jobs to stop", timeout=90)
+    except TimeoutError:
+        found.append(f"left running: {left_running(scratch, namespace, slurm)}")
+    found += evidence.problems(Ledger(database["LAB_PG_URL"]), scratch / "record", runs)
+    starts = (scratch / "record").read_text().count("start ")
+    print(*found[:50], sep="\n")
+    print(f"{kills.total()} kills {dict(kills)}, {len(runs) * JOBS_PER_RUN + 4:,} jobs, {starts:,} starts")
+    print(f"{len(found)} problems")
+    return not found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--jobs", type=int, default=5000)
+    parser.add_argument("--seed", type=int, default=0, help="for the order of the kills")
+    arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="jobgrid-faults-"))
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    random.seed(arguments.seed)
+    print(f"Logs are in {folder}, which stays if something is wrong", flush=True)
+    with ExitStack() as stack:
+        is_right = run_everything(folder, stack, arguments)
+    if is_right:
+        shutil.rmtree(folder, ignore_errors=True)
+    return not is_right
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""Airflow's side: tasks that submit, conclude, retry, and are cleared, marked or lose their worker."""
+
+from airflow_jobgrid.backends.local.config import LocalPool
+from airflow_jobgrid.backends.registry import dump_config
+from airflow_jobgrid.core.ownership import FINISHED_TASK_STATES
+from airflow_jobgrid.core.states import GroupState
+from airflow_jobgrid.core.submissions import Policy, TaskKey, Try
+from airflow_jobgrid.ledger import results, rows, submitting
+from tests.support.grid import group
+from tests.support.plans import array, graph, single
+
+POOL = LocalPool(capacity={"jobs": 4})
+
+
+class Task:
+    def __init__(self, name, airflow, random, groups):
+        self.name, self._airflow, self._groups = name, airflow, groups
+        fields = {
+            "memory": "1Gi",
+            "retry": {"failures": random.randint(0, 1), "interruptions": 2, "max_memory": "2Gi"},
+            "timeout": random.choice([None, None, 30]),
+        }
+        fields["retry"] |= random.choice([{}, {"delay": 5}])
+        linked = {"a": fields, "b": fields | {"after": "a"}, "c": {"after": ["a", "b"], "always_run": True}}
+        self._plan = random.choice(
+            [lambda: single(**fields), lambda: array(random.randint(2, 4), **fields), lambda: graph(**linked)]
+        )()
+        self._policy = Policy(random.choice([None, None, 1]), random.choice([0, 0, 1]))
+        self._retries, self._resume = random.randint(0, 2), random.random() < 0.5
+        self.submission_id = None
+        self.successes = []  # the results with which it succeeded, and the failures that it allowed
+        airflow.set(name, None, try_number=0, max_tries=self._retries)
+
+    @property
+    def instance(self):
+        return self._airflow.tasks[self.name, -1]
+
+    @property
+    def is_finished(self):
+        return self.instance.state in FINISHED_TASK_STATES
+
+    def advance(self, ledger):
+        """Do what a worker or the scheduler would do next. Each step may come after any other actor's."""
+        if self.instance.state in {None, "up_for_retry"}:
+            self._airflow.set(self.name, "running", try_number=self.instance.try_number + 1)
+        elif self.instance.state == "running":
+            self._submit(ledger)
+        elif self.instance.state == "deferred":
+            self._conclude(ledger)
+
+    def fail(self, now, *, may_retry=True):
+        has_retry = may_retry and self.instance.try_number <= self.instance.max_tries
+        self._airflow.set(self.name, "up_for_retry" if has_retry else "failed", ended_at=now)
+
+    def clear(self):
+        before = self.instance
+        self._airflow.clear(self.name)
+        self._airflow.set(
+            self.name, None, max_tries=max(before.try_number + self._retries, before.max_tries + 1)
+        )
+
+    def _submit(self, ledger):
+        number, most = self.instance.try_number, self.instance.max_tries
+        request = submitting.Request(
+            plan=self._plan,
+            target=POOL.target,
+            backend=dump_config(POOL),
+            task=TaskKey("dag", "run", self.name),
+            owner=Try("token", f"try-{number}", number, most),
+            policy=self._policy,
+            resume=self._resume,
+            groups=self._groups,
+            stint=self._airflow.stint,
+        )
+        with ledger.write() as tx:
+            self.submission_id = submitting.submit(tx, request).id
+        self._airflow.set(self.name, "deferred")
+
+    def _conclude(self, ledger):
+        with ledger.read() as tx:
+            submission = rows.get_submission(tx, self.submission_id)
+            found = results.read(tx, submission) if submission.state is GroupState.SUCCEEDED else None
+        if submission.state is GroupState.SUCCEEDED:
+            values = (
+                list(found.values())
+                if isinstance(found, dict)
+                else found
+                if isinstance(found, list)
+                else [found]
+            )
+            self.successes.append((values, submission.counts.failed, self._policy.allowed_failures))
+            self._airflow.set(self.name, "success")
+        elif submission.is_complete:
+            self.fail(tx.now, may_retry=submission.state is GroupState.FAILED)
+
+
+def some_tasks(airflow, random):
+    names = ["x", "y"][: random.randint(1, 2)]
+    groups = random.choice([[], [group("g", *names, limit=random.choice([None, 2]))]])
+    airflow.set("g.done", None)
+    return [Task(name, airflow, random, groups) for name in names]
