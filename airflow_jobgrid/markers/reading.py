@@ -68,10 +68,6 @@ class Reading(NamedTuple):
     alive_at: float | None
 
     @property
-    def is_terminal(self) -> bool:
-        return self.ended_at is not None
-
-    @property
     def job_id(self) -> str:
         return self.url.rpartition("/")[2]
 

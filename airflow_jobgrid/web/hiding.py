@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from airflow._shared.secrets_masker import should_hide_value_for_key
@@ -10,8 +9,6 @@ from airflow._shared.secrets_masker import should_hide_value_for_key
 _HIDDEN = "***"
 # Their entries are references, which say nothing secret.
 _REFERENCES = "secrets"
-# A job's JSON can spell half a character, which no reply in UTF-8 can hold.
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def in_job(row: dict[str, Any]) -> dict[str, Any]:
@@ -24,8 +21,6 @@ def in_job(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hide(value: Any) -> Any:
-    if isinstance(value, str):
-        return _encodable(value)
     if isinstance(value, list):
         return [_hide(part) for part in value]
     if not isinstance(value, dict):
@@ -33,10 +28,5 @@ def _hide(value: Any) -> Any:
     # Kubernetes writes a variable as {"name": ..., "value": ...}.
     names = {key: value.get("name", key) if key == "value" else key for key in value}
     return {
-        _encodable(key): _HIDDEN if should_hide_value_for_key(names[key]) else _hide(part)
-        for key, part in value.items()
+        key: _HIDDEN if should_hide_value_for_key(names[key]) else _hide(part) for key, part in value.items()
     }
-
-
-def _encodable(text: str) -> str:
-    return _SURROGATE.sub("\ufffd", text)

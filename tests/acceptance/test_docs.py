@@ -34,6 +34,7 @@ def test_an_example_runs(name, request, tmp_path):
     ("page", "names"),
     [
         ("jobs", [*Job.parsers, *Cause]),
+        ("troubleshooting", Cause),
         ("sensors", EventKind),
         ("settings", OPTIONS),
         ("cli", [command.name for command in get_commands()[0].subcommands]),

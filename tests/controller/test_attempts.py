@@ -26,6 +26,7 @@ def test_an_array_gets_its_items_and_returns_results_in_their_order(grid):
         "JOBGRID_COUNT": "3",
         "JOBGRID_ATTEMPT": "1",
         "JOBGRID_ITEM": '{"n": "a b"}',
+        "JOBGRID_ITEM_FORMAT": "json",
         "ITEM_n": "a b",
     }
     submission = grid.submission(submitted)

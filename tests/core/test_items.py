@@ -23,9 +23,10 @@ def test_placeholders_are_filled_once(template, item, expected):
 
 
 def test_each_key_of_a_mapping_becomes_a_variable():
-    assert items.variables("a b") == {"JOBGRID_ITEM": "a b"}
+    assert items.variables("a b") == {"JOBGRID_ITEM": "a b", "JOBGRID_ITEM_FORMAT": "text"}
     assert items.variables({"read-1": "é", "n": None}) == {
         "JOBGRID_ITEM": '{"read-1": "é", "n": null}',
+        "JOBGRID_ITEM_FORMAT": "json",
         "ITEM_read_1": "é",
         "ITEM_n": "null",
     }

@@ -125,7 +125,7 @@ def test_other_mistakes_name_their_fix(bucket, tmp_path, monkeypatch):
     assert "'lake', for s3://lake@bucket, does not exist" in mistake("s3://lake@bucket")
     assert "install the provider" in mistake("nowhere://bucket/job")
     (tmp_path / "_SUCCESS").touch()
-    assert "must name the folder" in mistake(f"{tmp_path}/_SUCCESS")
+    assert "where a folder should be" in mistake(f"{tmp_path}/_SUCCESS")
     monkeypatch.delitem(sys.modules, "airflow_jobgrid.markers.s3")
     monkeypatch.setitem(sys.modules, "botocore", None)
     assert "airflow-jobgrid[aws]" in mistake(bucket.url, connections)

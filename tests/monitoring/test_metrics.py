@@ -9,7 +9,7 @@ import pytest
 from airflow_jobgrid.backends.local.config import LocalPool
 from airflow_jobgrid.controller.metrics import send_gauges
 from airflow_jobgrid.core.announcements import Audience
-from airflow_jobgrid.core.retry import Retry
+from airflow_jobgrid.core.job import Retry
 from airflow_jobgrid.core.states import Cause
 from airflow_jobgrid.core.submissions import TaskKey
 from airflow_jobgrid.ledger import controllers, targets

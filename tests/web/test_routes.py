@@ -106,7 +106,7 @@ def test_input_that_json_cannot_repeat_is_refused(api, body):
     assert reply.status_code == 422
 
 
-def test_half_a_character_in_a_result_does_not_break_its_job(api, grid):
+def test_half_a_character_in_a_result_is_refused_and_does_not_break_the_page(api, grid):
     grid.submit(single())
     grid.end(result=rb'{"a\ud800": ["b\udc00"]}')
-    assert api.get(f"/jobs/{grid.jobs('id')[0]}").json()["result"] == {"a\ufffd": ["b\ufffd"]}
+    assert api.get(f"/jobs/{grid.jobs('id')[0]}").json()["cause"] == "bad_result"

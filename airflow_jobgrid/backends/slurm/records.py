@@ -58,7 +58,7 @@ class End(NamedTuple):
     @classmethod
     def parse(cls, line: str) -> End | None:
         match line.split(" ", 3):
-            case [stage, code, microseconds, message] if (code + microseconds).isdecimal():
+            case [stage, code, microseconds, message] if (code.removeprefix("-") + microseconds).isdecimal():
                 return cls(stage, int(code), int(microseconds) / 1e6, message)
         return None
 

@@ -11,7 +11,6 @@ trap 'interrupt signalled' TERM INT HUP
 trap '' PIPE
 
 interrupt() {
-    woken=1
     why=${why:-$1}
     [[ -z $watched ]] || echo >&4
 }
@@ -49,7 +48,8 @@ run() {
     exec 4> >(guard "$child" "$2" >/dev/null 3>&-)
     watched=1
     [[ $1 == run_epilog || -z $why ]] || echo >&4
-    while woken=; wait "$child"; code=$?; [[ $woken ]]; do :; done
+    # A trap cuts `wait` short. If the child ended just then, bash has lost its status and must not wait again.
+    while wait "$child"; code=$?; kill -0 "$child"; do :; done
     watched=
     kill -KILL -- "-$child"
     exec 4>&-

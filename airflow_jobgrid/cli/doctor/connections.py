@@ -32,7 +32,10 @@ def check_backend_connections(lookup: Lookup, configs: list[BackendConfig]) -> I
     for conn_id in sorted(_candidates()):
         try:
             connection = lookup(conn_id)
-            if connection is None:
+            if connection is None and _VARIABLE_PREFIX + conn_id.upper() in os.environ:
+                fix = f"Write {_VARIABLE_PREFIX}{conn_id.upper()} as a URI or as whole JSON."
+                yield Finding.failed(f"{conn_id}: Airflow cannot read it.", fix)
+            elif connection is None:
                 if conn_id == DEFAULT_CONNECTION:
                     yield _without_a_default(configs)
             elif connection.get("conn_type") == "jobgrid":
@@ -54,7 +57,7 @@ def check_destinations(lookup: Lookup, ledger: Ledger) -> Iterator[Finding]:
     if "://" in (log_url := settings.text("log_url") or ""):
         try:
             purposes.setdefault(locate(log_url).conn_id, "[jobgrid] log_url")
-        except JobGridError:  # Its message is about markers.
+        except JobGridError:
             yield Finding.warning(
                 "[jobgrid] log_url cannot be read.", "Write it like s3://conn_id@bucket/logs."
             )

@@ -148,6 +148,13 @@ def test_stopped_replicas_each_get_their_grace_and_epilog(slurm):
     assert sorted(slurm.log(name).split()) == ["after", "after", "ready", "ready", "warned", "warned"]
 
 
+def test_jobs_that_end_as_their_timeout_strikes_all_record_it(slurm_cluster, site_on):
+    script = "trap 'exit 0' TERM; sleep 600 & wait"
+    task = site_on(slurm_cluster).submit(items=20, script=script, timeout=0.05, stop_grace=600)
+    task.wait()
+    assert {job["cause"] for job in task.jobs} == {"timeout"}
+
+
 def test_a_job_that_quotes_another_jobs_log_succeeds(slurm):
     quote = "slurmstepd: error: *** JOB 999999 ON n1 CANCELLED AT 2030-01-01T00:00:00 DUE TO PREEMPTION ***"
     outcome, _ = slurm.run(script=f"echo '{quote}'; echo 1 > \"$JOBGRID_RESULT\"")
