@@ -130,7 +130,7 @@ class Launch(NamedTuple):
     name: str  # lower-case letters, digits and dashes; never used again, by this ledger or another
     spec: JobSpec  # with its item filled in
     config: BackendConfig  # of the task that submitted it, which may differ from others' on this target
-    variables: Mapping[str, str]  # JOBGRID_INDEX, _COUNT, _ATTEMPT, _ITEM and ITEM_*; spec.env overrides them
+    variables: Mapping[str, str]  # JOBGRID_INDEX, _COUNT, _ATTEMPT, _ITEM*, and ITEM_*; spec.env wins
     secrets: Mapping[SecretRef, str]  # those of spec.secrets that are Airflow connections
     owner: Mapping[str, str]  # dag_id, run_id and task_id, for labels
     submission_id: int = 0  # attempts that share one tend to be stopped together

@@ -178,8 +178,8 @@ class CloudBatch(BackendConfig):
         for mount in spec.mounts:
             if mount.source.startswith("pvc://"):
                 raise self.cannot("mounts", "It mounts gs://, nfs:// and file://, but no Kubernetes claims.")
-            is_moved = normpath(mount.source.removeprefix("file://")) != normpath(mount.path)
-            if mount.source.startswith("file://") and not spec.image and (is_moved or mount.read_only):
+            folder = mount.host_path
+            if folder and not spec.image and (mount.read_only or normpath(folder) != normpath(mount.path)):
                 raise self.cannot(
                     "mounts", "Outside a container, a host folder cannot be moved or made read-only."
                 )

@@ -198,8 +198,8 @@ def _volumes(spec: JobSpec) -> tuple[list[Json], list[str]]:
     binds = []
     for mount in sorted(spec.mounts, key=lambda mount: mount.path):
         source, path = mount.source.rstrip("/"), normpath(mount.path)
-        if mount.source.startswith("file://"):
-            on_the_vm = normpath(mount.source.removeprefix("file://"))
+        if mount.host_path:
+            on_the_vm = normpath(mount.host_path)
         elif spec.image:
             volume = _volume(mount, f"/mnt/disks/jobgrid-{len(volumes)}")
             on_the_vm = volumes.setdefault(source, volume)["mount_path"]
