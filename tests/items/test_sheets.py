@@ -107,6 +107,7 @@ def test_cells_stay_as_they_were_written(text, items):
         ("a.csv", "All samples\n\nname\na\n", 1, "title or the header"),
         ("a.csv", "Project,Alpha\n\nname,size\na,1\n", 1, "title or the header"),
         ("a.csv", "name;dose, mg\na;1,5\n", 1, "delimiter="),
+        ("a.csv", 'a b,"a\nb"\n1,2\n', 1, "named 'a b'"),
         ("a.csv", "", 1, "no header"),
         ("a.csv", "name\nx\nЮлия\n".encode("cp1251"), 3, "encoding="),
         ("a.csv", "name\nBiałystok\n".encode("cp1250"), 2, "encoding="),

@@ -28,7 +28,7 @@ def find_header(rows: Sequence[Row]) -> int:
 
 
 def check_distinct(header: Row) -> None:
-    names = Counter(filter(None, map(str.strip, header.cells)))
+    names = Counter(filter(None, header.names))
     for name, count in names.items():
         if count > 1:
             raise at_line(header.line, f"{count} columns are named {name!r}. Give each its own name.")

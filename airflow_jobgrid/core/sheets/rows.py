@@ -18,6 +18,10 @@ class Row(NamedTuple):
     def filled(self) -> list[int]:
         return [column for column, cell in enumerate(self.cells) if cell]
 
+    @property
+    def names(self) -> list[str]:
+        return [" ".join(cell.split()) for cell in self.cells]
+
 
 def read_rows(lines: Sequence[str], delimiter: str, first_line: int) -> Iterator[Row]:
     """Yield the rows that are not blank. Spaces around a cell count only inside its quotes."""

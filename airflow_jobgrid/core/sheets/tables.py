@@ -68,7 +68,7 @@ def _split_off_header(rows: Sequence[Row], options: ItemsFileFields) -> tuple[Ro
 
 
 def _items(header: Row, rows: Iterable[Row], *, is_stated: bool) -> Iterator[dict[str, str]]:
-    names = [" ".join(cell.split()) for cell in header.cells]
+    names = header.names
     columns, width = header.filled, header.filled[-1] + 1
     has_gaps = len(columns) < width
     for row in rows:
