@@ -61,6 +61,7 @@ SAME_TABLE = {
     "spaces around names": TABLE.replace("sample,site,dose", ' sample ,\xa0site," dose "'),
     "spaces around cells": TABLE.replace(",", " , "),
     "quotes": '"sample", "site","dose"\n"007", "Zürich","1.50"\n"NA","São Paulo",""\n',
+    "spaces after quotes": '"sample" ,site,"dose" \n"007"  , "Zürich" ,1.50\nNA,São Paulo,"" \n',
     "empty columns": "".join(f",{line},,\n" for line in TABLE.splitlines()),
 }
 
@@ -81,6 +82,7 @@ def test_a_table_reads_like_a_clean_one(form):
         ("Samples\nname,size\na,1\n", [{"name": "a", "size": "1"}]),
         ("#id,size\n#1,=1+1\n", [{"#id": "#1", "size": "=1+1"}]),
         ("a,b\n", []),
+        ('a,b\n"x,"" ,\n,""y"" ,",z\n', [{"a": 'x," ,\n,"y" ,', "b": "z"}]),
     ],
 )
 def test_cells_stay_as_they_were_written(text, items):

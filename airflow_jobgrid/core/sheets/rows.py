@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,8 +26,14 @@ class Row(NamedTuple):
 
 def read_rows(lines: Sequence[str], delimiter: str, first_line: int) -> Iterator[Row]:
     """Yield the rows that are not blank. Spaces around a cell count only inside its quotes."""
-    reader = csv.reader(lines[first_line - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     line, follows_blank = first_line, False
+    # The csv module skips spaces before a cell's quotes, but refuses those after them.
+    quoted_cell = re.compile(rf'((?:^|{re.escape(delimiter)}) *"(?:[^"]|"")*+"?)(?: +(?![^,;|\t\n]))?')
+    tidied = (
+        quoted_cell.sub(r"\1", text) if number == line and '" ' in text else text
+        for number, text in enumerate(lines[first_line - 1 :], first_line)
+    )
+    reader = csv.reader(tidied, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             end = first_line + reader.line_num
