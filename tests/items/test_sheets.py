@@ -82,6 +82,7 @@ def test_a_table_reads_like_a_clean_one(form):
         ("Samples\nname,size\na,1\n", [{"name": "a", "size": "1"}]),
         ("#id,size\n#1,=1+1\n", [{"#id": "#1", "size": "=1+1"}]),
         ("a,b\n", []),
+        ("Samples\nid,path\ns1,a.fq\n", [{"id": "s1", "path": "a.fq"}]),
         ('a,b\n"x,"" ,\n,""y"" ,",z\n', [{"a": 'x," ,\n,"y" ,', "b": "z"}]),
     ],
 )
@@ -110,6 +111,7 @@ def test_cells_stay_as_they_were_written(text, items):
         ("a.csv", "Project,Alpha\n\nname,size\na,1\n", 1, "title or the header"),
         ("a.csv", "name;dose, mg\na;1,5\n", 1, "delimiter="),
         ("a.csv", 'a b,"a\nb"\n1,2\n', 1, "named 'a b'"),
+        ("a.csv", "Run 5, plate 2\n\nid,path\nx,/a\ny,/b\n", 1, "title or the header"),
         ("a.csv", "", 1, "no header"),
         ("a.csv", "name\nx\nЮлия\n".encode("cp1251"), 3, "encoding="),
         ("a.csv", "name\nBiałystok\n".encode("cp1250"), 2, "encoding="),

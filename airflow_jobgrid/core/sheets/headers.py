@@ -10,6 +10,7 @@ from airflow_jobgrid.core.sheets.decoding import at_line
 from airflow_jobgrid.core.sheets.rows import Row
 
 _LIKE_A_VALUE = re.compile(r"[-+]?\d[\d.,:/T -]*")
+_LIKE_DATA = re.compile(rf"{_LIKE_A_VALUE.pattern}|(?=.*(\d|/|\w\.\w))\S+")  # or an id, or a path
 _SAY_WHICH = "Give the header's line as header_line=, or columns=[...] if there is none."
 
 
@@ -68,9 +69,14 @@ def _check_names(rows: Sequence[Row]) -> None:
 
 
 def _has_names_over_values(rows: Sequence[Row]) -> bool:
-    """Tell whether no cell of the first row is a number, and some column below it holds only numbers."""
+    """Tell whether the first row has no number, and a plain name over only numbers, ids or paths."""
     first, *body = rows
     return not any(map(_LIKE_A_VALUE.fullmatch, first.cells)) and any(
-        body and all(_LIKE_A_VALUE.fullmatch("".join(row.cells[column : column + 1])) for row in body)
+        _heads(first.cells[column], ["".join(row.cells[column : column + 1]) for row in body])
         for column in first.filled
     )
+
+
+def _heads(name: str, cells: Sequence[str]) -> bool:
+    pattern = _LIKE_A_VALUE if _LIKE_DATA.fullmatch(name) else _LIKE_DATA
+    return bool(cells) and all(map(pattern.fullmatch, cells))
