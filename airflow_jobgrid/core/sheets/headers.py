@@ -22,7 +22,13 @@ def find_header(rows: Sequence[Row]) -> int:
         used.update(filled := rows[position].filled)
         if len(filled) == len(used):
             complete.append(position)
-    position = complete[-1]
+    position = complete.pop()
+    # A comment may happen to have as many cells as the table.
+    below = next(
+        (p for p in [position, *reversed(complete)] if not rows[p].cells[0].startswith("# ")), position
+    )
+    if below != position and _has_names_over_values(rows[below:]):
+        position = below
     _check_titles(rows, position)
     _check_names(rows[position:])
     return position
