@@ -115,6 +115,8 @@ def test_cells_stay_as_they_were_written(text, items):
         ("a.csv", 'a b,"a\nb"\n1,2\n', 1, "named 'a b'"),
         ("a.csv", "Run 5, plate 2\n\nid,path\nx,/a\ny,/b\n", 1, "title or the header"),
         ("a.csv", "# id,n\na,1\nb,2\n", 1, "name of a column"),
+        ("a.tsv", "full name\nDoe, J\nRoe, R\n", 1, "title or the name"),
+        ("a.csv", "place\nSoho, London, UK\nMitte, Berlin, DE\n", 1, "title or the name"),
         ("a.csv", "", 1, "no header"),
         ("a.csv", "name\nx\nЮлия\n".encode("cp1251"), 3, "encoding="),
         ("a.csv", "name\nBiałystok\n".encode("cp1250"), 2, "encoding="),

@@ -59,7 +59,10 @@ def _check_titles(rows: Sequence[Row], position: int) -> None:
                 f"cells that hold the delimiter. If line {title.line:,} is a title, give header_line=.",
             )
         is_one_word = len(title.cells[title.filled[0]].split()) == 1
-        if is_one_word and len(header.filled) == 2 and not _has_names_over_values(rows[position:]):
+        may_be_one_column = (is_one_word and len(header.filled) == 2) or (
+            header.is_like_prose and len(title.cells) == 1
+        )
+        if may_be_one_column and not _has_names_over_values(rows[position:]):
             raise at_line(title.line, f"it may be a title or the name of a column. {_SAY_WHICH}")
 
 

@@ -14,6 +14,8 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     follows_blank: bool
+    is_like_prose: bool = False
+    """A space follows its delimiter, as in one cell that says `Doe, Jane`."""
 
     @property
     def filled(self) -> list[int]:
@@ -41,7 +43,7 @@ def read_rows(lines: Sequence[str], delimiter: str, first_line: int) -> Iterator
                 written = "".join(lines[line - 1 : end - 1])
                 bare = [c if _quoted(c) in written else b for c, b in zip(cells, bare, strict=True)]
             if is_filled := any(map(str.strip, bare)):
-                yield Row(line, bare, follows_blank)
+                yield Row(line, bare, follows_blank, f"{delimiter} " in lines[line - 1])
             line, follows_blank = end, not is_filled
     except csv.Error as error:
         advice = 'Put such a cell in double quotes, and write "" for each quote inside it.'
