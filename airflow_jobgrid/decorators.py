@@ -98,7 +98,7 @@ def jobgrid_task(
 
     :param python: The interpreter, where the job runs. By default `python3`.
     """
-    job = Job(command=[kwargs.pop("python", "python3")], **_take_job_fields(kwargs))
+    job = Job(command=[kwargs.get("python", "python3")], **_take_job_fields(kwargs))
 
     def decorate(function: Callable[..., Any]) -> JobFunction:
         source_of(function)

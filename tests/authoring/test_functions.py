@@ -88,6 +88,15 @@ def test_fields_come_from_the_decorator_an_override_a_task_and_the_group(fake_ba
     assert shared == {("python:3.13", 2**31, "n")}
 
 
+def test_the_decorators_python_wins_over_default_args():
+    def work():
+        pass
+
+    with DAG("pythons", default_args={"python": "usual"}):
+        calls = task.jobgrid(python="own")(work)(), task.jobgrid(work)()
+    assert [list(call.operator.job.command) for call in calls] == [["own"], ["usual"]]
+
+
 def test_an_outer_name_is_an_error_when_the_dag_is_parsed():
     local, max = 1, min
 
