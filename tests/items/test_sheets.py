@@ -61,6 +61,7 @@ SAME_TABLE = {
     "spaces around names": TABLE.replace("sample,site,dose", ' sample ,\xa0site," dose "'),
     "spaces around cells": TABLE.replace(",", " , "),
     "quotes": '"sample", "site","dose"\n"007", "Zürich","1.50"\n"NA","São Paulo",""\n',
+    "spaces after quotes": '"sample" ,site,"dose" \n"007"  , "Zürich" ,1.50\nNA,São Paulo,"" \n',
     "empty columns": "".join(f",{line},,\n" for line in TABLE.splitlines()),
 }
 
@@ -81,6 +82,10 @@ def test_a_table_reads_like_a_clean_one(form):
         ("Samples\nname,size\na,1\n", [{"name": "a", "size": "1"}]),
         ("#id,size\n#1,=1+1\n", [{"#id": "#1", "size": "=1+1"}]),
         ("a,b\n", []),
+        ("# made by a tool, v2\n# May, 2030\nid,n\na,1\n", [{"id": "a", "n": "1"}]),
+        ("# samples\nid\n1\n", [{"id": "1"}]),
+        ("Samples\nid,path\ns1,a.fq\n", [{"id": "s1", "path": "a.fq"}]),
+        ('a,b\n"x,"" ,\n,""y"" ,",z\n', [{"a": 'x," ,\n,"y" ,', "b": "z"}]),
     ],
 )
 def test_cells_stay_as_they_were_written(text, items):
@@ -107,6 +112,11 @@ def test_cells_stay_as_they_were_written(text, items):
         ("a.csv", "All samples\n\nname\na\n", 1, "title or the header"),
         ("a.csv", "Project,Alpha\n\nname,size\na,1\n", 1, "title or the header"),
         ("a.csv", "name;dose, mg\na;1,5\n", 1, "delimiter="),
+        ("a.csv", 'a b,"a\nb"\n1,2\n', 1, "named 'a b'"),
+        ("a.csv", "Run 5, plate 2\n\nid,path\nx,/a\ny,/b\n", 1, "title or the header"),
+        ("a.csv", "# id,n\na,1\nb,2\n", 1, "name of a column"),
+        ("a.tsv", "full name\nDoe, J\nRoe, R\n", 1, "title or the name"),
+        ("a.csv", "place\nSoho, London, UK\nMitte, Berlin, DE\n", 1, "title or the name"),
         ("a.csv", "", 1, "no header"),
         ("a.csv", "name\nx\nЮлия\n".encode("cp1251"), 3, "encoding="),
         ("a.csv", "name\nBiałystok\n".encode("cp1250"), 2, "encoding="),

@@ -10,6 +10,7 @@ from airflow_jobgrid.core.sheets.decoding import at_line
 from airflow_jobgrid.core.sheets.rows import Row
 
 _LIKE_A_VALUE = re.compile(r"[-+]?\d[\d.,:/T -]*")
+_LIKE_DATA = re.compile(rf"{_LIKE_A_VALUE.pattern}|(?=.*(\d|/|\w\.\w))\S+")  # or an id, or a path
 _SAY_WHICH = "Give the header's line as header_line=, or columns=[...] if there is none."
 
 
@@ -21,14 +22,20 @@ def find_header(rows: Sequence[Row]) -> int:
         used.update(filled := rows[position].filled)
         if len(filled) == len(used):
             complete.append(position)
-    position = complete[-1]
+    position = complete.pop()
+    # A comment may happen to have as many cells as the table.
+    below = next(
+        (p for p in [position, *reversed(complete)] if not rows[p].cells[0].startswith("# ")), position
+    )
+    if below != position and _has_names_over_values(rows[below:]):
+        position = below
     _check_titles(rows, position)
     _check_names(rows[position:])
     return position
 
 
 def check_distinct(header: Row) -> None:
-    names = Counter(filter(None, map(str.strip, header.cells)))
+    names = Counter(filter(None, header.names))
     for name, count in names.items():
         if count > 1:
             raise at_line(header.line, f"{count} columns are named {name!r}. Give each its own name.")
@@ -52,7 +59,10 @@ def _check_titles(rows: Sequence[Row], position: int) -> None:
                 f"cells that hold the delimiter. If line {title.line:,} is a title, give header_line=.",
             )
         is_one_word = len(title.cells[title.filled[0]].split()) == 1
-        if is_one_word and len(header.filled) == 2 and not _has_names_over_values(rows[position:]):
+        may_be_one_column = (is_one_word and len(header.filled) == 2) or (
+            header.is_like_prose and len(title.cells) == 1
+        )
+        if may_be_one_column and not _has_names_over_values(rows[position:]):
             raise at_line(title.line, f"it may be a title or the name of a column. {_SAY_WHICH}")
 
 
@@ -68,9 +78,14 @@ def _check_names(rows: Sequence[Row]) -> None:
 
 
 def _has_names_over_values(rows: Sequence[Row]) -> bool:
-    """Tell whether no cell of the first row is a number, and some column below it holds only numbers."""
+    """Tell whether the first row has no number, and a plain name over only numbers, ids or paths."""
     first, *body = rows
     return not any(map(_LIKE_A_VALUE.fullmatch, first.cells)) and any(
-        body and all(_LIKE_A_VALUE.fullmatch("".join(row.cells[column : column + 1])) for row in body)
+        _heads(first.cells[column], ["".join(row.cells[column : column + 1]) for row in body])
         for column in first.filled
     )
+
+
+def _heads(name: str, cells: Sequence[str]) -> bool:
+    pattern = _LIKE_A_VALUE if _LIKE_DATA.fullmatch(name) else _LIKE_DATA
+    return bool(cells) and all(map(pattern.fullmatch, cells))
