@@ -41,7 +41,7 @@ def show_progress(airflow, runs):
     while time.monotonic() < deadline:
         is_over = all(run.state in {"success", "failed"} for run in runs)
         with ledger.read() as tx:
-            for submission, _ in matches(tx, Selection()):
+            for submission in (match.submission for match in matches(tx, Selection())):
                 if shown.get(submission.id) != submission.counts:
                     shown[submission.id] = submission.counts
                     task = submission.task

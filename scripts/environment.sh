@@ -1,6 +1,7 @@
 # Sourced by the other scripts: goes to the project's root, and makes .venv if it is missing or outdated.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export AWS_EC2_METADATA_DISABLED=true NO_GCE_CHECK=true
+unset PYTHONDONTWRITEBYTECODE # Hundreds of processes would each compile the same modules.
 
 find_python() {
     local candidate

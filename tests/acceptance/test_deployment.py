@@ -106,7 +106,7 @@ def test_one_dag_gives_one_answer_on_every_backend(deployment, request, backend)
     assert run.wait() == "success", worker_log(deployment, run)
     assert run.xcom("motifs.gather") == ANSWER
     assert run.states["motifs.done"] == "success"
-    jobs = deployment.api("GET", f"{deployment.url}/jobgrid/api/v1/jobs", run_id=run.run_id)["jobs"]
+    jobs = deployment.api("GET", f"{deployment.url}/jobgrid/api/v1/jobs", run_id=run.run_id)
     assert [job["target"].partition("/")[0] for job in jobs] == [backend.__name__] * 5
 
 

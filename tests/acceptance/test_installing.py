@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from scripts.demo import EXPECTED
 from scripts.local_airflow import LocalAirflow
 from tests.acceptance.scenario import wait_until_gone
 from tests.support.servers import unavailable
@@ -70,7 +71,7 @@ def test_the_demo_runs_the_examples_and_leaves_nothing_after_ctrl_c():
         }
         demo.send_signal(signal.SIGINT)
         demo.communicate()
-    assert sum(line.endswith("as expected\n") for line in lines) == 3, "".join(lines)
+    assert sum(line.endswith("as expected\n") for line in lines) == len(EXPECTED), "".join(lines)
     assert listening == {"127.0.0.1"}
     assert demo.returncode == 0
     wait_until_gone(family)
