@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from airflow_jobgrid.core.outcome import Outcome
-from airflow_jobgrid.core.states import Cause
-
-_INTERRUPTIONS = frozenset({Cause.PREEMPTED, Cause.NODE_LOST})
+from airflow_jobgrid.core.states import INTERRUPTIONS, Cause
 
 
 def outcome_of(outcomes: Sequence[Outcome]) -> Outcome:
@@ -19,7 +17,7 @@ def outcome_of(outcomes: Sequence[Outcome]) -> Outcome:
         key=lambda pair: (
             pair[1].cause is None,
             pair[1].cause is Cause.CANCELLED,
-            pair[1].cause not in _INTERRUPTIONS,
+            pair[1].cause not in INTERRUPTIONS,
             pair[1].ended_at if pair[1].cause else 0,
         ),
     )

@@ -9,12 +9,10 @@ from typing import Any
 from airflow_jobgrid import settings
 from airflow_jobgrid.cli.printing import command, print_rows
 from airflow_jobgrid.core.errors import JobGridError
-from airflow_jobgrid.core.groups import GroupDefinition, GroupKey
 from airflow_jobgrid.core.output import display_lines
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.hooks import JobGridHook
-from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
-from airflow_jobgrid.ledger.groups import open_early
+from airflow_jobgrid.hosting.early_groups import open_named_group
 from airflow_jobgrid.ledger.views.health import delivery_rows
 
 
@@ -75,8 +73,7 @@ def logs(arguments: Namespace) -> None:
 
 @command
 def cancel(arguments: Namespace) -> None:
-    if arguments.dag_id and arguments.run_id and arguments.group:
-        _open_group_early(arguments.dag_id, arguments.run_id, arguments.group)
+    open_named_group(settings.open_ledger(), Selection(**_filters(arguments)))
     print(f"Cancelled {JobGridHook().cancel(reason=arguments.reason, **_filters(arguments)):,} jobs")
 
 
@@ -84,17 +81,3 @@ def cancel(arguments: Namespace) -> None:
 def reprioritize(arguments: Namespace) -> None:
     changed = JobGridHook().reprioritize(arguments.priority, **_filters(arguments))
     print(f"Set the priority of {changed:,} jobs to {arguments.priority}")
-
-
-def _open_group_early(dag_id: str, run_id: str, group: str) -> None:
-    """Let a group be cancelled before any of its tasks has told the ledger that it exists."""
-    done_task = f"{group}.done"
-    run = AirflowSurroundings().run(dag_id, run_id, [done_task])
-    if run and run.stint and not run.is_finished:
-        with settings.open_ledger().write() as tx:
-            for _, map_index in run.tasks:
-                open_early(
-                    tx,
-                    GroupDefinition(GroupKey(dag_id, run_id, group, map_index), None, done_task, []),
-                    run.stint,
-                )

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from airflow_jobgrid.core.states import Cause
+from airflow_jobgrid.core.states import INTERRUPTIONS, Cause
 
-_INTERRUPTIONS = frozenset({Cause.PREEMPTED, Cause.NODE_LOST})
 _STUCK_STARTS = frozenset({Cause.STUCK_STARTING, Cause.UNSCHEDULABLE})
 # Left out on purpose: what can never run, what someone stopped, and what may still be running.
 _FAILURES = _STUCK_STARTS | {
@@ -37,7 +36,7 @@ class RetryPolicy:
         self, cause: Cause, *, retryable: bool, failures: int, interruptions: int, memory: int | None
     ) -> Budget | None:
         """Return the budget that pays for another attempt, given what is spent, or None to give up."""
-        if cause in _INTERRUPTIONS or (retryable and cause in _STUCK_STARTS):
+        if cause in INTERRUPTIONS or (retryable and cause in _STUCK_STARTS):
             return Budget.INTERRUPTIONS if interruptions < self.interruptions else None
         if cause is Cause.OUT_OF_MEMORY and memory and self.more_memory(memory) > memory:
             return Budget.MEMORY

@@ -38,6 +38,9 @@ class Cause(StrEnum):
     CANCELLED = "cancelled"
 
 
+INTERRUPTIONS = frozenset({Cause.PREEMPTED, Cause.NODE_LOST})
+
+
 class Phase(StrEnum):
     """How far a backend has got with an attempt that has not ended."""
 

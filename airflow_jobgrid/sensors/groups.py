@@ -71,7 +71,8 @@ class JobGroupSensor(ConditionSensor):
     def conclude(self, context: Context, found: Found) -> Any:
         if found["state"] in self.allowed_states:
             return found
-        context["ti"].xcom_push("return_value", found)
+        if self.do_xcom_push:
+            context["ti"].xcom_push("return_value", found)
         message = "{group} in run {run_id} of {dag_id} ended as {state}".format(**found)
         message += f": {found['message']}" if found["message"] else ""
         if found["state"] == "cancelled":

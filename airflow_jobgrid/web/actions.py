@@ -18,6 +18,7 @@ from airflow_jobgrid.core.job import parse_priority
 from airflow_jobgrid.core.ownership import end_of, why_retired
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Submission
+from airflow_jobgrid.hosting.early_groups import open_named_group
 from airflow_jobgrid.hosting.surroundings import AirflowSurroundings
 from airflow_jobgrid.ledger import steering
 from airflow_jobgrid.ledger.selection import matches
@@ -33,6 +34,7 @@ _dag_bag = cache(create_dag_bag)
 def cancel(body: requests.Cancellation, access: AccessDep) -> Any:
     """Cancel the matching jobs, and the groups that the filters cover whole."""
     wanted = _steerable(body, access)
+    open_named_group(access.ledger, wanted)
     with access.ledger.write() as tx:
         cancelled = steering.cancel(tx, wanted, _actor(access), body.reason)
     return _audited("cancel", body, access, n_jobs=cancelled)

@@ -39,11 +39,23 @@ def accept_stale_results(monkeypatch):
     monkeypatch.setattr(Driver, "_record", record_by_job)
 
 
-@pytest.mark.parametrize("plant", [launch_before_recording, leave_out_fencing, accept_stale_results])
-def test_a_planted_fault_is_caught_with_its_seed(plant, monkeypatch, tmp_path):
+def complaints(seeds, folder):
+    for seed in seeds:
+        try:
+            play([seed], folder)
+        except Exception as error:
+            yield f"{error} {error.__notes__}"
+
+
+@pytest.mark.parametrize(
+    ("plant", "promise"),
+    [
+        (launch_before_recording, "once"),
+        (leave_out_fencing, "counts"),
+        (accept_stale_results, "true verdicts"),
+    ],
+)
+def test_a_planted_fault_breaks_a_promise_and_its_seed_is_named(plant, promise, monkeypatch, tmp_path):
     plant(monkeypatch)
-    with pytest.raises(
-        AssertionError, match=r"^(once|no orphans|true verdicts|nothing lost|counts): "
-    ) as raised:
-        play(range(300), tmp_path)
-    assert "--first" in raised.value.__notes__[0]
+    found = next(text for text in complaints(range(300), tmp_path) if text.startswith(f"{promise}: "))
+    assert "python -m tests.simulation --first" in found

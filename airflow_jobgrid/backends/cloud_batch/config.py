@@ -116,7 +116,7 @@ class CloudBatch(BackendConfig):
             raise self.cannot("image", "The image's own command is not known. Give command= or script=.")
         if sum(len(text.encode()) for text in (*spec.texts.values(), *spec.env.values())) > MOST_TEXT_BYTES:
             advice = f"With scripts and env it may be {MOST_TEXT_BYTES:,} bytes. Pass the address of a file."
-            raise self.cannot("input", advice)
+            raise self.cannot("input" if spec.input else "script" if spec.script else "env", advice)
         if not 0 <= spec.priority <= 99:
             raise self.cannot("priority", "Its priorities are from 0 to 99.")
         if (spec.timeout or 0) > _LONGEST_RUN_SECONDS:
