@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -129,6 +130,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="for the order of the kills")
     arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="jobgrid-faults-"))
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its servers are stopped
     random.seed(arguments.seed)
     print(f"Logs are in {folder}, which stays if something is wrong", flush=True)
     with ExitStack() as stack:
