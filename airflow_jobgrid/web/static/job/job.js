@@ -26,7 +26,7 @@ export function JobDrawer({ id }) {
   const { go } = useRoute();
   const query = useGet(`jobs/${id}`, {}, (job) => (isUnfinished(job) ? 2000 : 10_000));
   const job = query.data;
-  useFocusReturn();
+  useFocusReturn(`a[href$="jg_job=${id}"]`);
   const content = h(
     Drawer.Content,
     { maxWidth: "60rem" },

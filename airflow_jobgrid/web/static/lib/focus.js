@@ -1,7 +1,11 @@
 import { React } from "./airflow.js";
 
-/** Give the focus back to what had it. Chakra does so when a dialog closes, but not when it is unmounted. */
-export function useFocusReturn() {
+/**
+ * Give the focus back to what had it. Chakra does so when a dialog closes, but not when it is unmounted.
+ * Airflow mounts a plugin anew at its first navigation, so the opener may have to be found by a selector.
+ */
+export function useFocusReturn(selector) {
   const [opener] = React.useState(() => document.activeElement);
-  React.useEffect(() => () => setTimeout(() => opener.focus({ preventScroll: true })), []);
+  const find = () => (opener.isConnected && opener.matches("a") ? opener : document.querySelector(selector));
+  React.useEffect(() => () => setTimeout(() => find()?.focus({ preventScroll: true })), []);
 }
