@@ -47,6 +47,8 @@ def settings(database, namespace, stand_in, slurm):
         # Airflow's defaults would leave the tasks of a dead scheduler or worker alone for minutes.
         "AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "10",
         "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "40",
+        "AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT": "45",
+        "AIRFLOW__SCHEDULER__NUM_STUCK_IN_QUEUED_RETRIES": "100",
     }
 
 
@@ -62,23 +64,32 @@ def patiently(killer, ask, what):
     return wait_until(try_once, what, timeout=MOST_SECONDS, pause=2)
 
 
+def starts(scratch):
+    return Path(scratch, "record").read_text().count("start ")
+
+
 def under_fire(airflow, killer, scratch, arguments):
-    """Keep two runs going until there have been enough kills and jobs. Return the runs and the kills."""
+    """Keep runs going, and kill, until there have been enough kills and starts. Return the runs and kills."""
     runs, kills, victims = [], Counter(), []
     deadline = time.monotonic() + MOST_SECONDS
-    while kills.total() < arguments.kills or len(runs) * JOBS_PER_RUN < arguments.jobs:
+    while kills.total() < arguments.kills or starts(scratch) < arguments.jobs:
         assert time.monotonic() < deadline, "it takes too long"
-        states = patiently(killer, lambda: [None, *(run.state for run in runs)], "the runs' states")
-        if states.count("running") + states.count("queued") < 2:
+        patiently(killer, lambda: airflow.api("GET", "/dags/under_fire"), "Airflow's API")
+        if starts(scratch) > (len(runs) - 1.5) * JOBS_PER_RUN:
             runs.append(patiently(killer, lambda: airflow.trigger("under_fire", scratch=scratch), "a run"))
-        time.sleep(random.uniform(2, 8))
+        # The kills keep pace with the jobs, or they would hit parts that have only just started.
+        due = max(starts(scratch) + 20, kills.total() * arguments.jobs / arguments.kills)
+        with suppress(TimeoutError):
+            wait_until(
+                lambda due=due: killer.revive() or starts(scratch) > due, "jobs", timeout=12, pause=0.2
+            )
         victims = victims or random.sample(VICTIMS, len(VICTIMS))
-        for victim in list(victims) if kills.total() < arguments.kills else ():
-            if getattr(killer, f"kill_{victim}")():
-                victims.remove(victim)
-                kills[victim] += 1
-                print(f"kill {kills.total()}: {victim}, in run {len(runs)}", flush=True)
-                break
+        if victim := next((name for name in victims if getattr(killer, f"kill_{name}")()), None):
+            victims.remove(victim)
+            kills[victim] += 1
+            print(f"kill {kills.total()}: {victim}, after {starts(scratch):,} starts", flush=True)
+        else:
+            victims = []
     return runs, kills
 
 
@@ -116,9 +127,10 @@ def run_everything(folder, stack, arguments):
     except TimeoutError:
         found.append(f"left running: {left_running(scratch, namespace, slurm)}")
     found += evidence.problems(Ledger(database["LAB_PG_URL"]), scratch / "record", runs)
-    starts = (scratch / "record").read_text().count("start ")
     print(*found[:50], sep="\n")
-    print(f"{kills.total()} kills {dict(kills)}, {len(runs) * JOBS_PER_RUN + 4:,} jobs, {starts:,} starts")
+    print(
+        f"{kills.total()} kills {dict(kills)}, {len(runs) * JOBS_PER_RUN + 4:,} jobs, {starts(scratch):,} starts"
+    )
     print(f"{len(found)} problems")
     return not found
 
