@@ -129,7 +129,7 @@ def run_everything(folder, stack, arguments):
     found += evidence.problems(Ledger(database["LAB_PG_URL"]), scratch / "record", runs)
     print(*found[:50], sep="\n")
     print(
-        f"{kills.total()} kills {dict(kills)}, {len(runs) * JOBS_PER_RUN + 4:,} jobs, {starts(scratch):,} starts"
+        f"{kills.total()} kills {dict(kills)}, {len(runs) * JOBS_PER_RUN:,} jobs, {starts(scratch):,} starts"
     )
     print(f"{len(found)} problems")
     return not found
