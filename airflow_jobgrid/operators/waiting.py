@@ -51,8 +51,8 @@ class WaitingOperator(BaseOperator):
 
         task.ensure_controller()
         may_defer = self.deferrable and not task.is_test_run
-        if not self.deferrable:  # Airflow itself saves links only when the task leaves its worker.
-            task.instance.xcom_push(_LINK.xcom_key, _LINK.get_link(self, ti_key=task.instance))
+        # Airflow itself saves links only after the task has left its worker.
+        task.instance.xcom_push(_LINK.xcom_key, _LINK.get_link(self, ti_key=task.instance))
         defer_at = time.monotonic() + (
             settings.parsed("defer_after", parse_duration) if may_defer else math.inf
         )
