@@ -8,6 +8,7 @@ from airflow_jobgrid.core.plan import plan_graph
 from airflow_jobgrid.ledger.database import Ledger
 from benchmarks.harness import compare, scratch_folder
 from benchmarks.ledgers import DATABASES, ledger_url
+from tests.support.fakes import Clock
 from tests.support.grid import Grid
 from tests.support.plans import array, job
 
@@ -51,7 +52,7 @@ WORK = {
 
 def per_job(database, measure, count):
     with scratch_folder() as folder, ledger_url(database, folder) as url:
-        ledger = Ledger(url)
+        ledger = Ledger(url, clock=Clock())
         seconds = measure(Grid(ledger, folder), count)
         ledger.close()
     return seconds / count * 1e6
