@@ -85,8 +85,9 @@ def run_script(pods, count):
         finished.append(name)
 
     def follow():
-        seen = set()
-        for pod in pods.changes():
+        seen, changes = set(), pods.changes()
+        while len(seen) < count:
+            pod = next(changes)
             if pod["status"]["phase"] == "Succeeded" and (name := pod["metadata"]["name"]) not in seen:
                 seen.add(name)
                 threads.submit(finish, name)
