@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 
 import urllib3
 
+from airflow_jobgrid.backends.kubernetes.api import PAGE_SIZE
 from benchmarks.harness import compare, scratch_folder
 from scripts.local_airflow import wait_until
 from tests.backends.site import Site
@@ -69,7 +70,7 @@ def stand_in_for_nodes(pods):
 
 
 def run_script(pods, count):
-    room, threads, finished = threading.Semaphore(AT_ONCE), ThreadPoolExecutor(THREADS), []
+    room, threads = threading.Semaphore(AT_ONCE), ThreadPoolExecutor(THREADS)
     spec = {**UNSCHEDULED, "restartPolicy": "Never", "schedulingGates": [{"name": "gate"}]}
     spec["containers"] = [{"name": "main", "image": BUSYBOX, "command": ["true"]}]
 
@@ -82,7 +83,6 @@ def run_script(pods, count):
     def finish(name):
         pods.call("GET", f"/{name}/log")
         pods.call("PATCH", f"/{name}", {"metadata": {"labels": {"released": "true"}, "finalizers": None}})
-        finished.append(name)
 
     def follow():
         seen, changes = set(), pods.changes()
@@ -100,9 +100,11 @@ def run_script(pods, count):
 
     for work in (follow, create_all):
         threading.Thread(target=work, daemon=True).start()
-    while len(finished) < count:
-        time.sleep(1)
-        pods.call("DELETE", "?labelSelector=released")
+    deleted = 0
+    while deleted < count:
+        page = pods.call("DELETE", f"?labelSelector=released&limit={PAGE_SIZE}").json()["items"]
+        deleted += len(page)
+        time.sleep(len(page) < PAGE_SIZE)
 
 
 def run_controller(namespace, folder, count):
@@ -115,6 +117,7 @@ def run_controller(namespace, folder, count):
         lambda: f"{count:,} of {count:,} jobs done" in task.log, lambda: task.log, timeout=3600, pause=1
     )
     site.stop_controller()
+    namespace.wait_until_empty()
     assert f"{count:,} succeeded" in task.log, task.log
 
 
@@ -139,10 +142,11 @@ def main():
         try:
             cluster = start_cluster(folder)
             ours = timed(cluster, lambda namespace, _: run_controller(namespace, folder, count))
+            print(f"{count:,} pods: the controller {count / ours:.1f} a second", flush=True)
             plain = timed(cluster, lambda _, pods: run_script(pods, count))
         finally:
             stop_cluster(folder)
-    print(f"{count:,} pods: the script {count / plain:.1f} a second, the controller {count / ours:.1f}")
+    print(f"{count:,} pods: the script {count / plain:.1f} a second")
     return not compare("rate, over the script's", plain / ours, at_least=0.5)
 
 

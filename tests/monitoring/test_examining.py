@@ -80,7 +80,7 @@ def test_kubernetes_with_a_bad_token_or_no_server(examine, namespace):
 
 def test_the_command_that_kubernetes_gives_frees_the_stuck_pods(examine, namespace, monkeypatch):
     monkeypatch.setattr(examining, "_RELEASE_SECONDS", -3600)
-    monkeypatch.setattr(examining, "_PAGE", 1)
+    monkeypatch.setattr("airflow_jobgrid.backends.kubernetes.api.PAGE_SIZE", 1)
     spec = {"containers": [{"name": "main", "image": BUSYBOX}], "schedulingGates": [{"name": names.GATE}]}
     for ledger in ("gone", "ours"):
         labels = {**names.MANAGED_BY, names.LEDGER: ledger}

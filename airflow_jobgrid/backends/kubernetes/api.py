@@ -27,6 +27,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 CONCURRENCY = 16
+PAGE_SIZE = 500
 _TRIES = 4
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 10
 _TIMEOUT_SECONDS = 30
@@ -72,6 +73,15 @@ class Api:
             if error.status == 404:
                 return None
             raise
+
+    def pages(self, method: str, resource: str, **query: Any) -> Iterator[Json]:
+        """List or delete a collection, in parts that each fit into the time that a request is given."""
+        while True:
+            page = self.call(method, resource, limit=PAGE_SIZE, **query)
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
 
     def stream(self, path: str, *, silence: float | None = _TIMEOUT_SECONDS, **query: Any) -> Iterator[bytes]:
         """Yield a reply as it arrives, giving up after `silence` seconds without any of it."""

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 
 from airflow_jobgrid.backends.base import BackendContext
 from airflow_jobgrid.backends.kubernetes import names
@@ -27,7 +28,7 @@ PERMISSIONS = {
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _TIMEOUT_SECONDS = 10
-_PAGE, _MOST_PAGES = 500, 10
+_MOST_PAGES = 10
 _RELEASE_SECONDS = 60  # A controller lets go of a pod well within this time of its end.
 _MOST_NAMED = 5
 _UNFINALIZE = json.dumps({"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}})
@@ -90,10 +91,6 @@ def _finalizers(api: Api, namespace: str, own_ledger: str) -> Iterator[Finding]:
 
 
 def _our_pods(api: Api) -> Iterator[Pod]:
-    query = {"labelSelector": names.selector(names.MANAGED_BY), "limit": _PAGE}
-    for _ in range(_MOST_PAGES):
-        page = api.call("GET", "pods", **query)
+    pages = api.pages("GET", "pods", labelSelector=names.selector(names.MANAGED_BY))
+    for page in islice(pages, _MOST_PAGES):
         yield from map(Pod, page["items"])
-        if not (token := page["metadata"].get("continue")):
-            return
-        query["continue"] = token

@@ -124,7 +124,9 @@ def release(api: Api, pod: Pod) -> None:
 
 
 def delete_released(api: Api, ownership: Mapping[str, str]) -> None:
-    api.call("DELETE", "pods", labelSelector=names.selector({**ownership, names.RELEASED: "true"}))
+    released = names.selector({**ownership, names.RELEASED: "true"})
+    for page in api.pages("DELETE", "pods", labelSelector=released):
+        log.debug("Deleted %d released pods", len(page["items"]))
 
 
 def _patch(api: Api, pod: Pod, metadata: Json, spec: Json) -> None:

@@ -7,12 +7,11 @@ import random
 import threading
 from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from airflow_jobgrid.backends.kubernetes.api import Api, ApiError
 from airflow_jobgrid.backends.kubernetes.pods import Json
 
-_PAGE = 500
 _WATCH_SECONDS = 300
 _EXPIRED = 410
 
@@ -73,14 +72,10 @@ class Watch:
 
     def _list(self) -> str:
         objects: list[Json] = []
-        position: dict[str, Any] = {}
-        while True:
-            page = self._api.call("GET", self._resource, None, limit=_PAGE, **position, **self._selector)
+        for page in self._api.pages("GET", self._resource, **self._selector):
             objects += map(_lean, page["items"])
-            if not page["metadata"].get("continue"):
-                self._inbox.put(Change(self._resource, "LISTED", objects))
-                return str(page["metadata"]["resourceVersion"])
-            position = {"continue": page["metadata"]["continue"]}
+        self._inbox.put(Change(self._resource, "LISTED", objects))
+        return str(page["metadata"]["resourceVersion"])
 
 
 def _lean(manifest: Json) -> Json:

@@ -9,8 +9,9 @@ from contextlib import closing
 import pytest
 
 from airflow_jobgrid import Kubernetes
-from airflow_jobgrid.backends.base import BackendError
-from airflow_jobgrid.backends.kubernetes import names
+from airflow_jobgrid.backends.base import BackendContext, BackendError
+from airflow_jobgrid.backends.kubernetes import api, names, steering
+from airflow_jobgrid.backends.kubernetes.credentials import find_access
 from scripts.local_airflow import wait_until
 from tests.backends.driver import Driver
 from tests.support.kubernetes import BUSYBOX, CACHE, MANUAL
@@ -147,3 +148,21 @@ def test_without_a_connection_the_usual_kubeconfig_serves(namespace, tmp_path, m
 def test_bad_connections_say_what_is_wrong(tmp_path, connection, message):
     with pytest.raises(BackendError, match=message):
         Driver(Kubernetes(conn_id="lab"), tmp_path, {"lab": connection})
+
+
+def test_a_backlog_of_released_pods_is_deleted_in_parts(namespace, tmp_path, monkeypatch):
+    """The server deletes one by one, so thousands in one request would run out of time."""
+    monkeypatch.setattr(api, "PAGE_SIZE", 2)
+    spec = {"containers": [{"name": "main", "image": BUSYBOX}], "schedulerName": "nobody"}
+    for number in range(7):
+        held = ["someone.test/else"] if number < 2 else []
+        metadata = {"name": f"pod-{number}", "labels": {names.RELEASED: "true"}, "finalizers": held}
+        namespace.call("POST", "pods", {"metadata": metadata, "spec": spec})
+    context = BackendContext("ours", 0, tmp_path, namespace.connections.get)
+    with closing(api.Api(find_access(namespace.backend(), context))) as client:
+        steering.delete_released(client, {})
+    assert [pod["metadata"]["name"] for pod in namespace.list()] == ["pod-0", "pod-1"]
+    requests = namespace.cluster.requests(namespace.name).values()
+    assert [request["verb"] for request in requests].count("deletecollection") == 4
+    for name in ("pod-0", "pod-1"):
+        namespace.call("PATCH", f"pods/{name}", {"metadata": {"finalizers": None}})
