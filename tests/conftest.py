@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,15 @@ def pytest_unconfigure():
     SlurmCluster.stop_all(Path(AIRFLOW_HOME))
     if not os.environ.get("JOBGRID_TESTS_KEEP"):
         shutil.rmtree(AIRFLOW_HOME, ignore_errors=True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Name each missing server once, where `-rs` would print a line for each test."""
+    skipped = terminalreporter.stats.get("skipped", ())
+    if reasons := Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped):
+        terminalreporter.section("skipped, and why")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:4}  {reason}")
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def lab(script, *arguments, env=None):
         [LAB / script, *arguments], env=os.environ | (env or {}), capture_output=True, text=True, check=False
     )
     if done.returncode:
-        unavailable(f"tests/lab/{script} {' '.join(arguments)}: {done.stderr.strip()[-1000:]}")
+        unavailable(done.stderr.strip()[-1000:] or f"tests/lab/{script} {' '.join(arguments)} failed")
     exports = [shlex.split(line)[1] for line in done.stdout.splitlines() if line.startswith("export ")]
     return dict(export.split("=", 1) for export in exports)
 
