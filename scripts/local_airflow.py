@@ -20,6 +20,7 @@ from urllib.parse import quote
 import httpx
 import psutil
 
+DATABASE, EXECUTION_API = "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"
 COMPONENTS = {
     "api-server": ["api-server"],
     "scheduler": ["scheduler", "--skip-serve-logs"],
@@ -62,16 +63,17 @@ class LocalAirflow:
     def create(self, dags, *, port=0, path="", env=None):
         """Write the settings and create the database. Airflow is served below `path`."""
         (self.home / "run").mkdir(parents=True, exist_ok=True)
-        port = free_port(port)
+        port, env = free_port(port), env or {}
+        tasks_port = port if DATABASE in env else free_port()
         settings = {
             "AIRFLOW_HOME": str(self.home),
             # With SQLite's default of 5 s, a busy moment ends the scheduler.
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home / 'airflow.db'}?timeout=30",
+            DATABASE: f"sqlite:///{self.home / 'airflow.db'}?timeout=30",
             "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "True",
-            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"http://127.0.0.1:{port}{path}/execution/",
+            EXECUTION_API: f"http://127.0.0.1:{tasks_port}{path}/execution/",
             "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",
             "AIRFLOW__API__HOST": "127.0.0.1",
             "AIRFLOW__API__PORT": str(port),
@@ -81,7 +83,7 @@ class LocalAirflow:
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
             "NO_PROXY": "127.0.0.1,localhost",
-            **(env or {}),
+            **env,
         }
         (self.home / "environment.json").write_text(json.dumps(settings))
         self.cli("db", "migrate")
@@ -96,6 +98,17 @@ class LocalAirflow:
     @property
     def url(self):
         return self.env["AIRFLOW__API__BASE_URL"]
+
+    @cached_property
+    def components(self):
+        """On SQLite, a user's write and a task's can deadlock one API server, so each side gets its own."""
+        if self.env[EXECUTION_API].startswith(f"{self.url}/"):
+            return COMPONENTS
+        port = str(httpx.URL(self.env[EXECUTION_API]).port)
+        return COMPONENTS | {
+            "api-server": ["api-server", "--apps", "core"],
+            "execution-api": ["api-server", "--apps", "execution", "--port", port],
+        }
 
     def cli(self, *arguments, check=True, env=None):
         done = subprocess.run(
@@ -114,7 +127,7 @@ class LocalAirflow:
     # Processes
 
     def start_all(self):
-        for name in COMPONENTS:
+        for name in self.components:
             self.start(name)
         self.wait_until_healthy()
 
@@ -124,7 +137,7 @@ class LocalAirflow:
     def start(self, name, *arguments, env=None):
         with (self.home / "run" / f"{name}.log").open("ab") as log:
             child = subprocess.Popen(
-                [self.python, "-m", "airflow", *(arguments or COMPONENTS[name])],
+                [self.python, "-m", "airflow", *(arguments or self.components[name])],
                 env=self.env | (env or {}),
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
@@ -160,12 +173,13 @@ class LocalAirflow:
         self.stop(*(path.stem for path in (self.home / "run").glob("*.pid")))
 
     def _is_healthy(self):
-        for name in COMPONENTS:
+        for name in self.components:
             if not self.process(name):
                 raise RuntimeError(
                     f"The {name} ended:\n{(self.home / 'run' / f'{name}.log').read_text()[-3000:]}"
                 )
         try:
+            httpx.get(f"{self.env[EXECUTION_API]}health", trust_env=False)
             health = httpx.get(f"{self.url}/api/v2/monitor/health", trust_env=False).json()
         except httpx.TransportError:
             return False

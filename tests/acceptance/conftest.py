@@ -36,17 +36,21 @@ def metadata_database(shared_folder):
     return {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url.replace("postgresql:", "postgresql+psycopg:")}
 
 
+def add_examples(dags, shared_folder):
+    files = (*(ROOT / "dags").glob("*_on_*.py"), *(ROOT / "dags").glob("*_markers.py"))
+    for name, code in ({file.stem: file.read_text() for file in files} | examples()).items():
+        if "def test_" not in code:
+            # Their folders in /tmp may be another user's, or hold an earlier run's markers.
+            (dags / f"{name}.py").write_text(code.replace('"/tmp/', f'"{shared_folder}/'))
+
+
 @pytest.fixture(scope="session")
 def shared_airflow(shared_folder):
     airflow = LocalAirflow(shared_folder / "airflow")
     with locked(shared_folder / "starting", fcntl.LOCK_EX):
         if not airflow.home.exists():
             dags = shutil.copytree(DAGS, shared_folder / "dags")
-            for example in (*(ROOT / "dags").glob("*_on_*.py"), *(ROOT / "dags").glob("*_markers.py")):
-                shutil.copy(example, dags)
-            for name, code in examples().items():
-                if "def test_" not in code:
-                    (dags / f"{name}.py").write_text(code)
+            add_examples(dags, shared_folder)
             # Whatever works below a path works without one.
             airflow.create(dags, path="/team/airflow", env=ENVIRONMENT | metadata_database(shared_folder))
             airflow.start_all()
