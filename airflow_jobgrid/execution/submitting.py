@@ -5,9 +5,6 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable
 
-from airflow.sdk import Connection
-from airflow.sdk.exceptions import AirflowNotFoundException
-
 from airflow_jobgrid import settings
 from airflow_jobgrid.backends.base import BackendConfig
 from airflow_jobgrid.backends.local.config import LocalPool
@@ -17,6 +14,7 @@ from airflow_jobgrid.core.errors import InvalidJobError
 from airflow_jobgrid.core.plan import Check, Plan
 from airflow_jobgrid.core.submissions import Policy, Submission, TaskKey, Try
 from airflow_jobgrid.execution.task import RunningTask
+from airflow_jobgrid.hosting.connections import connection_if_any
 from airflow_jobgrid.ledger import submitting
 
 DEFAULT_CONNECTION = "jobgrid_default"
@@ -88,15 +86,13 @@ def resolve_backend(backend: BackendConfig | str | None) -> BackendConfig:
     if isinstance(backend, BackendConfig):
         return backend
     conn_id = backend or DEFAULT_CONNECTION
-    try:
-        connection = Connection.get(conn_id)
-    except AirflowNotFoundException:
+    if (connection := connection_if_any(conn_id)) is None:
         if conn_id == DEFAULT_CONNECTION:
             return LocalPool()
         raise InvalidJobError(
             f"backend={conn_id!r} names no connection. Create one of type jobgrid, "
             "or give a value such as LocalPool()."
-        ) from None
+        )
     if connection.conn_type != "jobgrid":
         raise InvalidJobError(
             f"The connection {conn_id!r} is of type {connection.conn_type}. "

@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from airflow.sdk import BaseHook
-from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk import BaseHook, Connection
+from airflow.sdk.exceptions import AirflowNotFoundException, ErrorType
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import ErrorResponse, GetConnection
 
 Lookup = Callable[[str], Mapping[str, str] | None]
 
@@ -37,6 +39,20 @@ def sdk_connection(conn_id: str) -> Mapping[str, str] | None:
         return flatten(BaseHook.get_connection(conn_id))
     except AirflowNotFoundException:
         return None
+
+
+def connection_if_any(conn_id: str) -> Any:
+    """Look a connection up in a task, where its absence has a meaning that an outage must not have."""
+    try:
+        return Connection.get(conn_id)
+    except AirflowNotFoundException:
+        # The SDK says the same when the API server is down. Asking directly raises in that case.
+        if (supervisor := getattr(task_runner, "SUPERVISOR_COMMS", None)) is None:
+            return None
+        reply = supervisor.send(GetConnection(conn_id=conn_id))
+        if isinstance(reply, ErrorResponse) and reply.error is ErrorType.CONNECTION_NOT_FOUND:
+            return None
+    return Connection.get(conn_id)
 
 
 def let_hooks_read_the_database() -> None:

@@ -1,10 +1,14 @@
 """What an administrator configures: settings, the connection type and the command line."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from airflow.cli import cli_parser
 from airflow.configuration import conf
+from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import ErrorResponse
 from airflow.sdk.providers_manager_runtime import ProvidersManagerTaskRuntime
 
 from airflow_jobgrid import Capacity, InvalidJobError, Job, JobGridError, JobGridHook, LocalPool, settings
@@ -75,6 +79,16 @@ def test_a_connection_holds_a_backend(monkeypatch, connection, expected):
     else:
         with pytest.raises(InvalidJobError, match=expected):
             resolve_backend("batch")
+
+
+def test_an_outage_of_airflows_api_does_not_send_jobs_to_the_local_pool(monkeypatch):
+    supervisor = Mock()
+    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", supervisor, raising=False)
+    supervisor.send.return_value = ErrorResponse(error=ErrorType.CONNECTION_NOT_FOUND)
+    assert resolve_backend(None) == LocalPool()
+    supervisor.send.side_effect = AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR))
+    with pytest.raises(AirflowRuntimeError, match="API_SERVER_ERROR"):
+        resolve_backend(None)
 
 
 def test_a_ceiling_is_set_amended_and_cleared(jobgrid):
