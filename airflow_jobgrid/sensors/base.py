@@ -31,6 +31,11 @@ class ConditionSensor(BaseSensorOperator):
         check_on_cancel(on_cancel)
         self.on_cancel = on_cancel
         self.deferrable = deferrable
+        if self.reschedule:
+            from airflow_jobgrid.triggers.base import EARLIEST_EVENT_SECONDS
+
+            # A task that is rescheduled too soon is in the same danger as one whose trigger fires too soon.
+            self.poke_interval = max(self.poke_interval, EARLIEST_EVENT_SECONDS)
 
     def make_trigger(self, context: Context) -> ConditionTrigger:
         """:meta private:"""

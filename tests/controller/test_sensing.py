@@ -115,3 +115,10 @@ def test_an_outage_of_the_ledger_fails_no_sensor_on_its_worker(monkeypatch):
     with DAG("dag"):
         sensor = JobEventSensor(task_id="s", mode="reschedule")
     assert sensor.poke({"ti": Mock(map_index=-1), "dag_run": Mock(run_id="run")}) is False
+
+
+@pytest.mark.parametrize(
+    ("mode", "given", "used"), [("reschedule", 1, 10), ("reschedule", 60, 60), ("poke", 1, 1)]
+)
+def test_a_sensor_is_not_rescheduled_while_its_last_process_lingers(mode, given, used):
+    assert JobEventSensor(task_id="s", mode=mode, poke_interval=given).poke_interval == used
