@@ -93,11 +93,15 @@ def under_fire(airflow, killer, scratch, arguments):
     return runs, kills
 
 
-def left_running(scratch, namespace, slurm):
+def signs_of_life(scratch):
     for file in scratch.glob("alive-*"):
         file.unlink()
     time.sleep(3)
-    return [*scratch.glob("alive-*"), *(pod["metadata"]["name"] for pod in namespace.list()), *slurm.queue()]
+    return list(scratch.glob("alive-*"))
+
+
+def left_running(scratch, namespace, slurm):
+    return [*signs_of_life(scratch), *(pod["metadata"]["name"] for pod in namespace.list()), *slurm.queue()]
 
 
 def run_everything(folder, stack, arguments):
@@ -115,8 +119,11 @@ def run_everything(folder, stack, arguments):
     airflow.wait_until_healthy()
 
     abandoned = airflow.trigger("abandoned", scratch=str(scratch))
-    wait_until(lambda: len(list(scratch.glob("alive-*"))) == 4, "a job on each backend")
+    wait_until(lambda: len(signs_of_life(scratch)) == 4, "a job on each backend")
     runs, kills = under_fire(airflow, killer, str(scratch), arguments)
+    wait_until(lambda: len(signs_of_life(scratch)) == 4, "those jobs to have outlived the kills", timeout=20)
+    endless = [line for line in (scratch / "record").read_text().splitlines() if abandoned.run_id in line]
+    assert len(endless) == 4, f"a job was stopped and started again: {endless}"
     patiently(killer, lambda: airflow.api("PATCH", abandoned.path, {"state": "failed"}), "a mark")
     killer.kill_controller()
     patiently(killer, lambda: all(run.state in {"success", "failed"} for run in runs), "the runs to end")

@@ -6,6 +6,7 @@ from collections import Counter
 import sqlalchemy as sa
 
 from airflow_jobgrid.ledger.schema import attempts, jobs, submissions
+from tests.faults.dags.under_fire import SIZES
 
 
 def problems(ledger, record, runs):
@@ -37,8 +38,9 @@ def problems(ledger, record, runs):
 
 
 def _problems_of_run(run):
-    for task_id, state in run.states.items():
-        results = run.xcom(task_id) if task_id != "all.done" else []
-        expected = [None if index % 50 == 7 else index for index in range(len(results or ()))]
-        if state != "success" or results != expected:
-            yield f"wrong verdict: {run.run_id} {task_id} is {state}, with {str(results)[:60]}"
+    if set((states := run.states).values()) != {"success"}:
+        yield f"wrong verdict: {run.run_id} has {states}"
+    for name, size in (SIZES | {"blocking": SIZES["local"]}).items():
+        expected = [None if index % 50 == 7 else index for index in range(size)]
+        if (results := run.xcom(f"all.{name}")) != expected:
+            yield f"wrong verdict: {run.run_id} {name} returned {str(results)[:60]}"

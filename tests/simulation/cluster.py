@@ -30,6 +30,7 @@ class Run:
     report: object
     started_at: float | None = None
     is_told_to_stop: bool = False
+    was_cancelled: bool = False  # by a person, while it was active
 
     @property
     def key(self):

@@ -19,6 +19,7 @@ def check_no_orphans(world, tx):
     wanted = {task.submission_id for task in world.tasks if task.instance.state in {"running", "deferred"}}
     for run in world.cluster.active:
         assert owners[run.key[0]] in wanted, f"no orphans: nothing waits for {run.launch.name}"
+        assert not run.was_cancelled, f"no orphans: {run.launch.name} was cancelled, and goes on"
 
 
 def check_no_silent_waiting(world, tx):
@@ -38,9 +39,9 @@ def check_true_verdicts_and_nothing_lost(world, tx):
     for run in world.cluster.started:
         name, truth, recorded = run.launch.name, run.report, attempts.pop(run.key, None)
         assert recorded, f"nothing lost: {name} ran, and the ledger has no such attempt"
-        allowed = {Cause.CANCELLED, Cause.TIMEOUT} if truth.cause is Cause.CANCELLED else {truth.cause}
+        allowed = set(_reasons_to_stop(world, run)) if truth.cause is Cause.CANCELLED else {truth.cause}
         assert recorded.cause in allowed, (
-            f"true verdicts: {name} ended as {truth.cause}, not {recorded.cause}"
+            f"true verdicts: {name} may be recorded as {allowed}, not {recorded.cause}"
         )
         assert truth.cause or json.loads(recorded.result) == name, (
             f"true verdicts: {name} has another's result"
@@ -49,13 +50,31 @@ def check_true_verdicts_and_nothing_lost(world, tx):
     for key, recorded in attempts.items():
         assert recorded.cause in {Cause.CANCELLED, Cause.TIMEOUT}, f"true verdicts: {key} never ran"
 
-    successes = {run.launch.name for run in world.cluster.started if run.report.cause is None}
     for task in world.tasks:
-        for results, failed, allowed in task.successes:
-            is_whole = None not in results or failed
-            assert is_whole, f"true verdicts: {task.name} succeeded without a result"
-            assert failed <= allowed, f"true verdicts: {task.name} succeeded with failures"
-            assert set(results) - {None} <= successes, f"true verdicts: {task.name} returned {results}"
+        for success in task.successes:
+            _check_success(world, task, success)
+
+
+def _reasons_to_stop(world, run):
+    timeout, ended_at = run.launch.spec.timeout, run.report.ended_at
+    if timeout and ended_at >= run.started_at + timeout:
+        yield Cause.TIMEOUT
+    (task,) = (task for task in world.tasks if task.name == run.work[0])
+    ends = (other.report for other in world.cluster.started if other is not run)
+    follows_a_failure = any(end.cause and end.ended_at <= ended_at for end in ends)
+    if task.meddled_at <= ended_at or (task.has_failure_limit and follows_a_failure):
+        yield Cause.CANCELLED
+
+
+def _check_success(world, task, success):
+    results, failed, allowed, fresh_since = success
+    assert None not in results or failed, f"true verdicts: {task.name} succeeded without a result"
+    assert failed <= allowed, f"true verdicts: {task.name} succeeded with failures"
+    fresh = (run for run in world.cluster.started if run.started_at >= fresh_since)
+    work_of = {run.launch.name: run.work for run in fresh if run.report.cause is None}
+    for index, result in enumerate(results):
+        is_its_own = result is None or work_of.get(result) == (task.name, str(index))
+        assert is_its_own, f"true verdicts: {task.name} returned {results}"
 
 
 def check_counts(tx):

@@ -1,5 +1,8 @@
 """Airflow's side: tasks that submit, conclude, retry, and are cleared, marked or lose their worker."""
 
+import math
+from typing import NamedTuple
+
 from airflow_jobgrid.backends.local.config import LocalPool
 from airflow_jobgrid.backends.registry import dump_config
 from airflow_jobgrid.core.ownership import FINISHED_TASK_STATES
@@ -10,6 +13,13 @@ from tests.support.grid import group
 from tests.support.plans import array, graph, single
 
 POOL = LocalPool(capacity={"jobs": 4})
+
+
+class Success(NamedTuple):
+    results: list
+    failed: int
+    allowed_failures: int
+    fresh_since: float  # No result may come from a run that started earlier.
 
 
 class Task:
@@ -28,7 +38,12 @@ class Task:
         self._policy = Policy(random.choice([None, None, 1]), random.choice([0, 0, 1]))
         self._retries, self._resume = random.randint(0, 2), random.random() < 0.5
         self.submission_id = None
-        self.successes = []  # the results with which it succeeded, and the failures that it allowed
+        self.successes = []
+        self.meddled_at = math.inf  # when a person first gave its jobs a reason to stop
+        self.has_failure_limit = bool(
+            self._policy.cancel_after_n_failures or any(group.cancel_after_n_failures for group in groups)
+        )
+        self._fresh_since = 0
         airflow.set(name, None, try_number=0, max_tries=self._retries)
 
     @property
@@ -52,7 +67,8 @@ class Task:
         has_retry = may_retry and self.instance.try_number <= self.instance.max_tries
         self._airflow.set(self.name, "up_for_retry" if has_retry else "failed", ended_at=now)
 
-    def clear(self):
+    def clear(self, now):
+        self._fresh_since = 0 if self._resume else now
         before = self.instance
         self._airflow.clear(self.name)
         self._airflow.set(
@@ -88,7 +104,8 @@ class Task:
                 if isinstance(found, list)
                 else [found]
             )
-            self.successes.append((values, submission.counts.failed, self._policy.allowed_failures))
+            failed, allowed = submission.counts.failed, self._policy.allowed_failures
+            self.successes.append(Success(values, failed, allowed, self._fresh_since))
             self._airflow.set(self.name, "success")
         elif submission.is_complete:
             self.fail(tx.now, may_retry=submission.state is GroupState.FAILED)

@@ -3,7 +3,8 @@
 import pytest
 
 from airflow_jobgrid.controller.driver import Driver
-from airflow_jobgrid.ledger import targets
+from airflow_jobgrid.core import ownership
+from airflow_jobgrid.ledger import steering, submitting, targets
 from tests.simulation.world import play
 
 
@@ -39,6 +40,18 @@ def accept_stale_results(monkeypatch):
     monkeypatch.setattr(Driver, "_record", record_by_job)
 
 
+def ignore_cancels(monkeypatch):
+    monkeypatch.setattr(steering, "cancel", lambda *_: 0)
+
+
+def abandon_waiting_tasks(monkeypatch):
+    monkeypatch.setattr(ownership, "why_abandoned", lambda *_: "no reason")
+
+
+def keep_results_across_a_clear(monkeypatch):
+    monkeypatch.setattr(submitting, "_carries_over", lambda *_: True)
+
+
 def complaints(seeds, folder):
     for seed in seeds:
         try:
@@ -53,6 +66,9 @@ def complaints(seeds, folder):
         (launch_before_recording, "once"),
         (leave_out_fencing, "counts"),
         (accept_stale_results, "true verdicts"),
+        (ignore_cancels, "no orphans"),
+        (abandon_waiting_tasks, "true verdicts"),
+        (keep_results_across_a_clear, "true verdicts"),
     ],
 )
 def test_a_planted_fault_breaks_a_promise_and_its_seed_is_named(plant, promise, monkeypatch, tmp_path):

@@ -142,15 +142,30 @@ class World:
     def _meddle(self, task):
         match self.random.choice(["clear", "clear", "mark", "kill", "kill", "cancel"]):
             case "clear" if task.instance.try_number:
-                task.clear()
+                task.clear(self.clock.now)
             case "mark":
                 self.airflow.set(task.name, self.random.choice(["failed", "success"]))
             case "kill" if task.instance.state in {"running", "deferred"}:
                 task.fail(self.clock.now)
             case "cancel":
-                what = self.random.choice([{"group": "g"}, {"task_id": task.name}, {"index": 0}])
-                with suppress(NoMatchError), self.ledger.write() as tx:
-                    steering.cancel(tx, Selection(dag_id="dag", **what), "someone")
+                with suppress(NoMatchError):
+                    self._cancel(**self.random.choice([{"group": "g"}, {"task_id": task.name}, {"index": 0}]))
+                return
+            case _:
+                return
+        task.meddled_at = min(task.meddled_at, self.clock.now)
+
+    def _cancel(self, **what):
+        with self.ledger.write() as tx:
+            steering.cancel(tx, Selection(dag_id="dag", **what), "someone")
+            spared = set(tx.execute(sa.select(schema.jobs.c.id).where(schema.jobs.c.always_run)).scalars())
+        for task in self.tasks:
+            if what.get("task_id", task.name) == task.name:
+                task.meddled_at = min(task.meddled_at, self.clock.now)
+        for run in self.cluster.active:
+            task_id, index = run.work
+            if what.get("task_id", task_id) == task_id and what.get("index", int(index)) == int(index):
+                run.was_cancelled |= run.key[0] not in spared
 
     def _let_controllers_catch_up(self):
         """No job ends by itself meanwhile, so one that nothing stops is still there afterwards."""
