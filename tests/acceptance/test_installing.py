@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -56,6 +57,12 @@ def test_installed_from_a_wheel_or_from_git_it_runs_an_example(tmp_path):
         assert next((tmp_path / "venv").glob("lib/*/site-packages/airflow_jobgrid/web/static/lib/api.js"))
 
 
+def listening_addresses(process):
+    # Airflow's workers make themselves unreadable to all but root.
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+        yield from (c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
+
+
 @pytest.mark.alone
 def test_the_demo_runs_the_examples_and_leaves_nothing_after_ctrl_c():
     command = [sys.executable, "-m", "scripts.demo", "--port", "0"]
@@ -65,12 +72,12 @@ def test_the_demo_runs_the_examples_and_leaves_nothing_after_ctrl_c():
             lines.append(line)
             if line.startswith("Open http://127.0.0.1:"):
                 break
-        family = psutil.Process(demo.pid).children(recursive=True)
-        listening = {
-            c.laddr.ip for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN
-        }
-        demo.send_signal(signal.SIGINT)
-        demo.communicate()
+        try:
+            family = psutil.Process(demo.pid).children(recursive=True)
+            listening = {address for process in family for address in listening_addresses(process)}
+        finally:
+            demo.send_signal(signal.SIGINT)
+            demo.communicate()
     assert sum(line.endswith("as expected\n") for line in lines) == len(EXPECTED), "".join(lines)
     assert listening == {"127.0.0.1"}
     assert demo.returncode == 0

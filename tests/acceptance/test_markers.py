@@ -40,6 +40,7 @@ def test_sensors_on_s3_end_as_their_markers_say(airflow, start, bucket):
 def jobs_that_started_runs(airflow, dag_id):
     """Return the jobs of each run's events."""
     runs = (airflow.api("GET", f"/dags/{dag_id}/dagRuns") or {}).get("dag_runs", ())
+    runs = [run for run in runs if run["start_date"]]  # Airflow answers with a 500 for one that is queued.
     paths = (
         f"/dags/{dag_id}/dagRuns/{quote(run['dag_run_id'], safe='')}/upstreamAssetEvents" for run in runs
     )
