@@ -16,7 +16,8 @@ def main():
             for line in benchmark.stdout:
                 print(line, end="", flush=True)
                 verdicts += [f"{name:14}{line}"] * line.startswith(("met ", "MISSED "))
-        summary += verdicts or [f"{name:14}did not run to its end\n"]
+        has_crashed = benchmark.returncode and not any("MISSED" in line for line in verdicts)
+        summary += verdicts + [f"{name:14}did not run to its end\n"] * bool(has_crashed)
         failed |= bool(benchmark.returncode)
     print("\n== all", "".join(summary), sep="\n")
     return failed

@@ -6,6 +6,8 @@ No scheduler or kubelet sees them. Another process marks each pod as succeeded o
 import argparse
 import json
 import multiprocessing
+import os
+import signal
 import ssl
 import sys
 import threading
@@ -22,6 +24,7 @@ from tests.backends.site import Site
 from tests.support.kubernetes import BUSYBOX, Namespace, start_cluster, stop_cluster
 
 AT_ONCE, THREADS = 200, 16  # as the backend has them
+MAIN_PID = os.getpid()
 UNSCHEDULED = {"schedulerName": "nobody", "automountServiceAccountToken": False}
 
 
@@ -39,7 +42,9 @@ class Pods:
         reply = self._pool.request(
             method, self._url + path, body=body and json.dumps(body), headers=headers, **options
         )
-        assert reply.status < 300, reply.data
+        if reply.status >= 300:  # An error in a thread would only leave the others waiting.
+            print(f"{method} {path}: {reply.data}", file=sys.stderr)
+            os.kill(MAIN_PID, signal.SIGINT)
         return reply
 
     def changes(self):

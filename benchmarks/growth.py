@@ -31,7 +31,9 @@ def run(grid, plan, *, cancels=False):
         for name in grid.target.live:
             grid.target.end(name)
         grid.tick(times=1)
-    return time.monotonic() - started
+    seconds, counts = time.monotonic() - started, grid.submission(submission_id).counts
+    assert (counts.cancelled if cancels else counts.succeeded) == len(plan.jobs), counts
+    return seconds
 
 
 def whole(make_plan):

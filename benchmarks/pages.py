@@ -19,7 +19,6 @@ from tests.support.fakes import Clock
 from tests.support.grid import Grid, group
 from tests.support.plans import array
 
-TARGET = 3.0
 TASK = {"dag_id": "dag", "run_id": "run", "task_id": "big"}
 
 
@@ -103,7 +102,7 @@ def measure(ledger, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=100_000)
-    count, worst = parser.parse_args().jobs, 0
+    count, results = parser.parse_args().jobs, []
     for database in DATABASES:
         with (
             tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-") as folder,
@@ -116,10 +115,15 @@ def main():
             print(
                 f"{database}: seconds with {count:,} jobs in the ledger, with {10 * count:,}, and the ratio"
             )
-            for name, seconds in measure(grid.ledger, count).items():
+            among_many = measure(grid.ledger, count)
+            for name, seconds in among_many.items():
                 print(f"  {name:18}{alone[name]:8.3f}{seconds:8.3f}{seconds / alone[name]:7.2f}")
-                worst = max(worst, seconds / alone[name])
-    return not compare("the worst ratio", worst, at_most=TARGET)
+            worst = max(seconds / alone[name] for name, seconds in among_many.items())
+            results += [
+                compare(f"{database}, the worst ratio", worst, at_most=3),
+                compare(f"{database}, the slowest query in seconds", max(among_many.values()), at_most=0.5),
+            ]
+    return not all(results)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def run_dag(airflow, cluster, namespace, count):
     started, before = time.monotonic(), cpu_seconds(airflow)
     run = airflow.trigger(f"pods_{namespace}", count=count)
     if run.wait(timeout=1800) != "success":
-        print(f"Not every task succeeded: {run.states}")
+        sys.exit(f"Not every task succeeded: {run.states}")
     cpu = cpu_seconds(airflow) - before - idle_rate * (time.monotonic() - started)
     tasks = [task for task in run.tasks.values() if task["task_id"] == "pods"]
     times = [datetime.fromisoformat(task[key]) for task in tasks for key in ("start_date", "end_date")]
