@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from airflow_jobgrid.core.selection import Selection
@@ -91,7 +92,8 @@ def main():
     finally:
         for number in endings:
             signal.signal(number, signal.SIG_IGN)
-        print("Stopping Airflow")
+        with suppress(OSError):  # A closed pipe or terminal must not leave Airflow running.
+            print("Stopping Airflow")
         airflow.stop_all()
         shutil.rmtree(
             airflow.home, ignore_errors=True
