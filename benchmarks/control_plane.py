@@ -75,7 +75,7 @@ def stand_in_for_nodes(pods):
 
 
 def run_script(pods, count):
-    room, threads = threading.Semaphore(AT_ONCE), ThreadPoolExecutor(THREADS)
+    room, threads, finished = threading.Semaphore(AT_ONCE), ThreadPoolExecutor(THREADS), []
     spec = {**UNSCHEDULED, "restartPolicy": "Never", "schedulingGates": [{"name": "gate"}]}
     spec["containers"] = [{"name": "main", "image": BUSYBOX, "command": ["true"]}]
 
@@ -88,6 +88,7 @@ def run_script(pods, count):
     def finish(name):
         pods.call("GET", f"/{name}/log")
         pods.call("PATCH", f"/{name}", {"metadata": {"labels": {"released": "true"}, "finalizers": None}})
+        finished.append(name)
 
     def follow():
         seen, changes = set(), pods.changes()
@@ -105,11 +106,12 @@ def run_script(pods, count):
 
     for work in (follow, create_all):
         threading.Thread(target=work, daemon=True).start()
-    deleted = 0
-    while deleted < count:
-        page = pods.call("DELETE", f"?labelSelector=released&limit={PAGE_SIZE}").json()["items"]
-        deleted += len(page)
-        time.sleep(len(page) < PAGE_SIZE)
+    while True:  # The cluster collects some pods itself, so counting our deletions would never end.
+        is_last = len(finished) == count
+        if len(pods.call("DELETE", f"?labelSelector=released&limit={PAGE_SIZE}").json()["items"]) < PAGE_SIZE:
+            if is_last:
+                return
+            time.sleep(1)
 
 
 def run_controller(namespace, folder, count):
