@@ -28,7 +28,7 @@ def run(grid, plan, *, cancels=False):
     if cancels:
         grid.cancel(submission=submission_id)
     while not grid.submission(submission_id).is_complete:
-        for name in grid.target.live:
+        for name in [] if cancels else grid.target.live:
             grid.target.end(name)
         grid.tick(times=1)
     seconds, counts = time.monotonic() - started, grid.submission(submission_id).counts
