@@ -29,7 +29,7 @@ from airflow_jobgrid.core.states import Cause
 
 _LINGER = 5.0
 _LOOK_AROUND_EVERY = 1.0
-_NEWS_EVERY = 0.02  # while attempts are queued, so that the client is woken once for many
+_NEWS_EVERY = 0.1  # while attempts are queued, since each piece of news costs the controller a commit
 _NEWSWORTHY_AGE = 0.05  # of a job that runs for less, the client hears only the end
 
 _SHUT_DOWN = Failure(Cause.NODE_LOST, "The pool's shepherd process was told to shut down.")
