@@ -23,12 +23,13 @@ def files_of(launches: Sequence[Launch], folder: str) -> dict[str, str | None]:
     files: dict[str, str | None] = {**first.spec.texts, "secrets/variables": _secret_exports(first)}
     slots = [(launch, rank) for launch in launches for rank in range(launch.spec.replicas)]
     for slot, (launch, rank) in enumerate(slots):
-        files[f"{slot}/work"] = None
+        workdir = f"{slot}/work"
+        files[workdir] = None
         files[f"{slot}/ticket"] = Ticket(launch, folder, slot, rank).text()
         for number, secret in enumerate(launch.spec.secrets):
             if secret.path:
                 is_own = launch.spec.is_in_own_folder(secret.path)
-                path = f"{slot}/work/{secret.path}" if is_own else f"secrets/{number}"
+                path = f"{workdir}/{secret.path}" if is_own else f"secrets/{number}"
                 files[posixpath.normpath(path)] = launch.secrets[secret]
     return files
 
