@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import NamedTuple
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
@@ -12,25 +13,47 @@ from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.ledger.runs import Cleared, RunRecord
 
 # A task records its end just before it exits, so one that is running may be ending or starting anew.
-_PAUSES_WHILE_RUNNING = (1, 1, 2, 2, 4)
+# Either Airflow or the ledger soon tells which, but a busy API server can make that a minute.
+_PAUSES_WHILE_RUNNING = (1, 1, 2, 2, 4, *[5] * 22)
 
 _Instance = tuple[str, int]  # a task's id and map index
 
 
+class _Ends(NamedTuple):
+    """The task instance behind each end that the ledger had when its log was at `sequence`."""
+
+    submissions: dict[int, _Instance]
+    groups: dict[int, _Instance]
+    sequence: int
+
+    @classmethod
+    def read(cls, ledger: Ledger, dag_id: str, run_id: str) -> _Ends:
+        with ledger.read() as tx:
+            sequence, record = feed.latest_sequence(tx), RunRecord.read(tx, dag_id, run_id)
+        return cls(
+            {s.id: (s.task.task_id, s.task.map_index) for s in record.submissions if s.task_end},
+            {g.id: (g.definition.done_task, g.definition.key.map_index) for g in record.groups if g.verdict},
+            sequence,
+        )
+
+    @property
+    def instances(self) -> set[_Instance]:
+        return {*self.submissions.values(), *self.groups.values()}
+
+
 def find(ledger: Ledger, dag_id: str, run_id: str) -> Cleared:
-    with ledger.read() as tx:
-        sequence, record = feed.latest_sequence(tx), RunRecord.read(tx, dag_id, run_id)
-    tasks = {s.id: (s.task.task_id, s.task.map_index) for s in record.submissions if s.task_end}
-    dones = {g.id: (g.definition.done_task, g.definition.key.map_index) for g in record.groups if g.verdict}
-    unfinished = _unfinished(dag_id, run_id, {*tasks.values(), *dones.values()})
+    ends = _Ends.read(ledger, dag_id, run_id)
+    unfinished = _unfinished(dag_id, run_id, ends.instances)
     for pause in _PAUSES_WHILE_RUNNING:
-        if "running" in unfinished.values():
-            time.sleep(pause)
-            unfinished = _unfinished(dag_id, run_id, set(unfinished))
+        running = {instance for instance, state in unfinished.items() if state == "running"}
+        if not running or running.isdisjoint(_Ends.read(ledger, dag_id, run_id).instances):
+            break
+        time.sleep(pause)
+        unfinished = _unfinished(dag_id, run_id, set(unfinished))
     return Cleared(
-        frozenset(id_ for id_, task in tasks.items() if task in unfinished),
-        frozenset(id_ for id_, done in dones.items() if done in unfinished),
-        sequence,
+        frozenset(id_ for id_, task in ends.submissions.items() if task in unfinished),
+        frozenset(id_ for id_, done in ends.groups.items() if done in unfinished),
+        ends.sequence,
     )
 
 

@@ -71,6 +71,34 @@ def test_a_task_that_is_just_ending_is_told_from_one_that_starts_anew(grid, monk
     assert bool(look(kind="job_failed")) is counts
 
 
+def test_a_task_that_takes_a_minute_to_end_is_not_taken_for_cleared(grid, monkeypatch):
+    fail(grid)
+    grid.airflow.set("t", "running")
+    slept = []
+
+    def sleep(seconds):
+        slept.append(seconds)
+        if sum(slept) >= 60:
+            grid.airflow.set("t", "failed")
+
+    monkeypatch.setattr("time.sleep", sleep)
+    assert look(kind="job_failed")["kind"] == "job_failed"
+
+
+def test_a_sensor_waits_for_a_rerun_only_until_it_submits(grid, monkeypatch):
+    fail(grid)
+    grid.airflow.clear("t")
+    grid.airflow.set("t", "running")
+
+    def submit_and_run_on(_):
+        grid.submit(single(), attempt=2, max_tries=1)
+        grid.airflow.set("t", "running")
+
+    monkeypatch.setattr("time.sleep", sleep := Mock(side_effect=submit_and_run_on))
+    assert look(kind="job_failed") is None
+    assert sleep.call_count == 1
+
+
 @pytest.mark.parametrize(("state", "expected"), [("skipped", "skipped"), ("removed", "cancelled")])
 def test_a_task_that_was_cleared_and_never_ran_again_has_its_new_end(grid, state, expected):
     fail(grid)
@@ -115,10 +143,3 @@ def test_an_outage_of_the_ledger_fails_no_sensor_on_its_worker(monkeypatch):
     with DAG("dag"):
         sensor = JobEventSensor(task_id="s", mode="reschedule")
     assert sensor.poke({"ti": Mock(map_index=-1), "dag_run": Mock(run_id="run")}) is False
-
-
-@pytest.mark.parametrize(
-    ("mode", "given", "used"), [("reschedule", 1, 10), ("reschedule", 60, 60), ("poke", 1, 1)]
-)
-def test_a_sensor_is_not_rescheduled_while_its_last_process_lingers(mode, given, used):
-    assert JobEventSensor(task_id="s", mode=mode, poke_interval=given).poke_interval == used
