@@ -34,6 +34,9 @@ OPTIONS = {
         "Whether DAGs may use LocalPool. By default only under LocalExecutor and `dags test`.",
     ),
     "defer_after": _option("string", "3s", "How long a task waits on its worker before it defers."),
+    "min_deferral": _option(
+        "string", "10s", "How long a task stays deferred at least. It must exceed a pass of the scheduler."
+    ),
     "retry_grace": _option("string", "15m", "How long the jobs of a task that is up for retry go on."),
     "retention": _option("string", "90d", "How long the ledger keeps a finished run; `never` removes none."),
     "max_log_size": _option(

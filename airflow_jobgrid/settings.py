@@ -12,6 +12,7 @@ from airflow.configuration import AIRFLOW_HOME, conf
 
 from airflow_jobgrid.core import fields
 from airflow_jobgrid.core.errors import InvalidJobError, JobGridError
+from airflow_jobgrid.core.quantities import parse_duration
 from airflow_jobgrid.provider import OPTIONS
 
 if TYPE_CHECKING:
@@ -34,6 +35,15 @@ def parsed(option: str, parse: Callable[[object], T]) -> T:
 
 def state_dir() -> Path:
     return Path(text("state_dir") or Path(AIRFLOW_HOME, "jobgrid")).expanduser().absolute()
+
+
+def min_deferral() -> float:
+    """Return for how many seconds a task that has left its worker must not come back.
+
+    If it is queued again before the scheduler has heard of that worker's exit, the scheduler takes the exit
+    for the new worker's, and fails the task.
+    """
+    return parsed("min_deferral", parse_duration)
 
 
 def remote_executor() -> str | None:

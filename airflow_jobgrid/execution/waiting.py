@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_jobgrid.execution.following import Follower, read_statuses
 from airflow_jobgrid.execution.polling import POLL_SECONDS
@@ -19,6 +19,8 @@ _FIRST_POLL_SECONDS = 0.05
 class Update(NamedTuple):
     lines: list[str]
     is_complete: bool
+    since: dict[str, Any] | None = None
+    """The place from which a new follower would find these lines again."""
 
 
 def poll(ledger: Ledger, followers: Collection[Follower]) -> dict[Follower, Update]:
@@ -31,7 +33,8 @@ def poll(ledger: Ledger, followers: Collection[Follower]) -> dict[Follower, Upda
                 if (status := statuses.get(follower.submission_id)) is None:
                     updates[follower] = Update([], is_complete=True)  # Whoever reads the outcome will say so.
                 elif follower.may_have_news(status):
-                    updates[follower] = Update(follower.news(tx, status), status.submission.is_complete)
+                    since, is_complete = follower.place, status.submission.is_complete
+                    updates[follower] = Update(follower.news(tx, status), is_complete, since)
     except OUTAGES as error:
         reason = f"waiting for the ledger, which cannot be read: {getattr(error, 'orig', error)}"
         for follower in followers:

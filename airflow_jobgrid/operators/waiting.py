@@ -67,20 +67,24 @@ class WaitingOperator(BaseOperator):
             return self.after_waiting(task, submission_id)
         if self._is_killed:
             raise AirflowException("The task was told to end. Its jobs go on only if a retry is to follow.")
-        deadline = task.deadline
+        deadline, margin = task.deadline, _TIMEOUT_MARGIN_SECONDS + settings.min_deferral()
         raise TaskDeferred(
             trigger=SubmissionTrigger(task.ledger.id, submission_id, follower.place),
             method_name="execute_complete",
-            timeout=timedelta(seconds=deadline - time.time() + _TIMEOUT_MARGIN_SECONDS) if deadline else None,
+            timeout=timedelta(seconds=deadline - time.time() + margin) if deadline else None,
         )
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        from airflow_jobgrid.execution.following import Follower
         from airflow_jobgrid.execution.task import RunningTask
+        from airflow_jobgrid.execution.waiting import wait_here
 
         if "error" in event:
             raise JobGridError(event["error"])
         task = RunningTask(context)
         task.ledger.require_identity(event["ledger_id"], "this worker")
+        if place := event.get("place"):
+            wait_here(task.ledger, Follower(event["submission_id"], place), self.log, give_up=lambda: True)
         return self.after_waiting(task, event["submission_id"])
 
     def _let_airflow_end_an_abandoned_task(self, task: RunningTask, submission_id: int) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
+from airflow_jobgrid import settings
 from airflow_jobgrid.core.errors import JobGridError, LedgerUnreachableError
 from airflow_jobgrid.exceptions import JobCancelledError, OnCancel, check_on_cancel
 
@@ -32,10 +33,7 @@ class ConditionSensor(BaseSensorOperator):
         self.on_cancel = on_cancel
         self.deferrable = deferrable
         if self.reschedule:
-            from airflow_jobgrid.triggers.base import EARLIEST_EVENT_SECONDS
-
-            # A task that is rescheduled too soon is in the same danger as one whose trigger fires too soon.
-            self.poke_interval = max(self.poke_interval, EARLIEST_EVENT_SECONDS)
+            self.poke_interval = max(self.poke_interval, settings.min_deferral())
 
     def make_trigger(self, context: Context) -> ConditionTrigger:
         """:meta private:"""
@@ -64,7 +62,9 @@ class ConditionSensor(BaseSensorOperator):
         if self.deferrable and not self.reschedule and not task.is_test_run and self.timeout:
             now = time.time()
             trigger.deadline = min(filter(None, [now + self.timeout, task.deadline]))
-            timeout = timedelta(seconds=trigger.deadline - now + _TIMEOUT_MARGIN_SECONDS)
+            timeout = timedelta(
+                seconds=trigger.deadline - now + _TIMEOUT_MARGIN_SECONDS + settings.min_deferral()
+            )
             self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
         return False
 

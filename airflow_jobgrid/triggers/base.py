@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 
 from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
+from airflow_jobgrid import settings
 from airflow_jobgrid.core.errors import JobGridError
 
 Found = dict[str, Any]
 """What was waited for, as plain JSON values."""
 
-# A worker's supervisor lingers after its task defers. If the task is queued again before the scheduler
-# has heard of that exit, the scheduler takes it for the new process's, and fails the task.
-EARLIEST_EVENT_SECONDS = 10
 # Airflow does not say when it has stored an event. It hands them over once a second.
 _STORING_SECONDS = 2
 # Events that reach the scheduler together start one run between them.
@@ -90,7 +88,7 @@ class ConditionTrigger(BaseEventTrigger):
         return self._fire_once() if self.asset_state_store is None else self._fire_for_each()
 
     async def _fire_once(self) -> AsyncIterator[TriggerEvent]:
-        earliest = time.monotonic() + (EARLIEST_EVENT_SECONDS if self.task_instance else 0)
+        earliest = time.monotonic() + (settings.min_deferral() if self.task_instance else 0)
         # After a restart, what happened in time must not be taken for a timeout.
         seconds = self.deadline and max(self.deadline - time.time(), earliest - time.monotonic())
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_jobgrid import settings
 from airflow_jobgrid.core.errors import JobGridError
 from airflow_jobgrid.triggers import base, ledgers
 
@@ -34,24 +35,24 @@ class SubmissionTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         loop = asyncio.get_running_loop()
-        earliest = loop.time() + base.EARLIEST_EVENT_SECONDS
+        earliest = loop.time() + settings.min_deferral()
         event: dict[str, Any] = {"ledger_id": self.ledger_id, "submission_id": self.submission_id}
         try:
-            await self._follow()
+            event["place"] = await self._follow()
         except JobGridError as error:
             event["error"] = str(error)
         await asyncio.sleep(earliest - loop.time())
         yield TriggerEvent(event)
 
-    async def _follow(self) -> None:
+    async def _follow(self) -> dict[str, Any] | None:
+        """Return the place of the last lines. The task writes those, since here they could be dropped."""
         ledger = await ledgers.open_ledger(self.ledger_id, self.log)
         from airflow_jobgrid.execution import following, polling, waiting
 
         follower = following.Follower(self.submission_id, self.place)
         async with aclosing(polling.share(ledger, waiting.poll, follower)) as updates:
-            async for lines, is_complete in updates:
-                for line in lines:
+            while not (update := await anext(updates)).is_complete:
+                for line in update.lines:
                     self.log.info("%s", line)
                     await asyncio.sleep(_SECONDS_PER_LINE)
-                if is_complete:
-                    return
+        return update.since

@@ -55,3 +55,10 @@ def test_a_watcher_is_the_same_trigger_however_its_filter_is_spelt():
     path, arguments = one.serialize()
     assert (path, arguments) == other.serialize() == JobEventTrigger(**arguments).serialize()
     assert path == "airflow_jobgrid.triggers.JobEventTrigger"
+
+
+@pytest.mark.parametrize(
+    ("mode", "given", "used"), [("reschedule", 1, 10), ("reschedule", 60, 60), ("poke", 1, 1)]
+)
+def test_a_sensor_is_not_rescheduled_while_its_last_process_lingers(mode, given, used):
+    assert JobEventSensor(task_id="s", mode=mode, poke_interval=given).poke_interval == used

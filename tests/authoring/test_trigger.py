@@ -1,8 +1,10 @@
 import asyncio
+import time
+from unittest.mock import ANY
 
 import pytest
 
-from airflow_jobgrid import Job, JobGridHook, LocalPool, settings, triggers
+from airflow_jobgrid import Job, JobGridHook, LocalPool, settings
 from airflow_jobgrid.triggers import SubmissionTrigger
 from airflow_jobgrid.triggers.ledgers import open_ledger
 
@@ -10,7 +12,7 @@ from airflow_jobgrid.triggers.ledgers import open_ledger
 @pytest.fixture
 def hook(monkeypatch, ledger_url):
     monkeypatch.setenv("AIRFLOW__JOBGRID__LEDGER_URL", ledger_url)
-    monkeypatch.setattr(triggers.base, "EARLIEST_EVENT_SECONDS", 0)
+    monkeypatch.setenv("AIRFLOW__JOBGRID__MIN_DEFERRAL", "0")
     return JobGridHook(LocalPool())
 
 
@@ -25,12 +27,20 @@ def test_each_trigger_fires_for_its_own_submission(hook):
     async def scenario():
         waits = [asyncio.create_task(fire(SubmissionTrigger(ledger_id, id_))) for id_ in (first, second)]
         await asyncio.to_thread(hook.cancel, submission=second)
-        assert await waits[1] == {"ledger_id": ledger_id, "submission_id": second}
+        assert await waits[1] == {"ledger_id": ledger_id, "submission_id": second, "place": ANY}
         assert not waits[0].done()
         await asyncio.to_thread(hook.cancel, submission=first)
         assert (await waits[0])["submission_id"] == first
 
     asyncio.run(scenario())
+
+
+def test_an_event_is_held_until_the_task_has_been_deferred_for_min_deferral(hook, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__JOBGRID__MIN_DEFERRAL", "2s")
+    hook.cancel(submission=(submission := hook.submit(Job(command=["true"]))))
+    began = time.monotonic()
+    asyncio.run(fire(SubmissionTrigger(settings.open_ledger().id, submission)))
+    assert time.monotonic() - began >= 2
 
 
 def test_a_triggerer_with_another_ledger_says_so_at_once(hook):

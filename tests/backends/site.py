@@ -70,9 +70,9 @@ class Task:
 
     @property
     def log(self):
-        for lines, is_complete in poll(self._ledger, [self._follower]).values():
-            self._lines += lines
-            self._is_complete = is_complete
+        for update in poll(self._ledger, [self._follower]).values():
+            self._lines += update.lines
+            self._is_complete = update.is_complete
         return "\n".join(self._lines)
 
     @property

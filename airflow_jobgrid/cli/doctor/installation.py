@@ -25,6 +25,7 @@ _PARSERS: Mapping[str, fields.Parser] = {
     "embedded_controller": fields.flag,
     "local_pool": fields.flag,
     "defer_after": parse_duration,
+    "min_deferral": parse_duration,
     "retry_grace": parse_duration,
     "retention": parse_retention,
     "max_log_size": parse_size,
