@@ -21,15 +21,13 @@ from airflow_jobgrid.core.job import parse_priority
 from airflow_jobgrid.core.quantities import parse_duration
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.submissions import Policy
-from airflow_jobgrid.hosting.connections import sdk_connection
-from airflow_jobgrid.hosting.marker_stores import open_store
-from airflow_jobgrid.markers import reading
 from airflow_jobgrid.markers.rules import Rules
 from airflow_jobgrid.templating import Job, refuse_masked
 
 if TYPE_CHECKING:
     from airflow_jobgrid.execution.task import RunningTask
     from airflow_jobgrid.ledger.database import Ledger
+    from airflow_jobgrid.markers.stores import Store
 
 # A retry makes the same calls in the same order, which is how each finds its predecessor.
 _calls_by_try: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
@@ -158,20 +156,26 @@ class JobGridHook(BaseHook):
 
         The `rules` are `kind`, `success`, `failure`, `newer_than` and `liveness_timeout`, as for the sensor.
         """
-        store = open_store(url, sdk_connection, conn_id)
+        from airflow_jobgrid.markers import reading
+
+        store = _open_store(url, conn_id)
         return reading.read(reading.Folder(store), Rules.checked(store.location.path, **rules)).as_row()
 
     def recent_markers(
         self, url: str, count: int = 10, *, conn_id: str | None = None, **rules: Any
     ) -> list[dict[str, Any]]:
         """Return `marker_status` for the most recent jobs below an API's prefix, newest first."""
-        store = open_store(url, sdk_connection, conn_id)
+        from airflow_jobgrid.markers import reading
+
+        store = _open_store(url, conn_id)
         checked = Rules.checked(store.location.path, **rules)
         return [job.as_row() for job in reading.most_recent(store, checked, fields.whole_number(0)(count))]
 
     def markers_in_progress(self, url: str, *, conn_id: str | None = None) -> list[dict[str, Any]]:
         """Return the entries of Cortex's in-progress index, for the prefix of a kind or of an API."""
-        return reading.in_progress(open_store(url, sdk_connection, conn_id))
+        from airflow_jobgrid.markers import reading
+
+        return reading.in_progress(_open_store(url, conn_id))
 
     @cached_property
     def _task(self) -> RunningTask | None:
@@ -194,3 +198,10 @@ class JobGridHook(BaseHook):
             return f"user {getpass.getuser()}"
         except (KeyError, OSError):  # Containers often run under a user id that has no name.
             return "a user"
+
+
+def _open_store(url: str, conn_id: str | None) -> Store:
+    from airflow_jobgrid.hosting.connections import sdk_connection
+    from airflow_jobgrid.hosting.marker_stores import open_store
+
+    return open_store(url, sdk_connection, conn_id)

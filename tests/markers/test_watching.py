@@ -24,13 +24,13 @@ class Watcher:
 
     async def _news(self):
         trigger, found = StatusMarkerTrigger(**json.loads(self.arguments)), []
-        answers = trigger._answers
+        answers = trigger._lookout._answers
 
         async def first_answer(question):
             async with aclosing(answers(question)) as endless:
                 yield await anext(endless)
 
-        trigger._answers = first_answer
+        trigger._lookout._answers = first_answer
         async for step in trigger.watch(json.loads(self.watermark)):
             found += [(row["job_id"], row["status"]) for row in step.found]
             self.watermark = json.dumps(step.watermark)
