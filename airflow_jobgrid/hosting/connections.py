@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from airflow.sdk import BaseHook, Connection
+from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException, ErrorType
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import ErrorResponse, GetConnection
@@ -34,15 +34,12 @@ def flatten(connection: Any) -> dict[str, str]:
 
 
 def sdk_connection(conn_id: str) -> Mapping[str, str] | None:
-    """Look a connection up as any hook does."""
-    try:
-        return flatten(BaseHook.get_connection(conn_id))
-    except AirflowNotFoundException:
-        return None
+    connection = connection_if_any(conn_id)
+    return None if connection is None else flatten(connection)
 
 
 def connection_if_any(conn_id: str) -> Any:
-    """Look a connection up in a task, where its absence has a meaning that an outage must not have."""
+    """Look a connection up, and raise if the API server is down, since absence picks a default."""
     try:
         return Connection.get(conn_id)
     except AirflowNotFoundException:
@@ -73,8 +70,14 @@ class CachedLookup:
             found_at, known = self._known.get(conn_id, (-math.inf, None))
             if time.monotonic() - found_at < _CACHE_SECONDS:
                 return known
-            # The SDK also finds nothing when it cannot ask. That must not end a wait that was working.
-            return self._remember(conn_id, self._lookup(conn_id) or known)
+            # An outage raises, or looks like absence. Neither may stop a wait that was working.
+            try:
+                found = self._lookup(conn_id)
+            except Exception as error:
+                if known is None or isinstance(error, PermissionError):
+                    raise
+                found = None
+            return self._remember(conn_id, found or known)
 
     def refresh(self, conn_id: str) -> Mapping[str, str] | None:
         return self._remember(conn_id, self._lookup(conn_id))

@@ -1,13 +1,17 @@
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from airflow.sdk import ObjectStoragePath
+from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import ErrorResponse
 from airflow.sdk.io import store as object_stores
 from fsspec.implementations.memory import MemoryFileSystem
 
 from airflow_jobgrid import InvalidJobError, JobGridError
-from airflow_jobgrid.hosting.connections import CachedLookup
+from airflow_jobgrid.hosting.connections import CachedLookup, sdk_connection
 from airflow_jobgrid.hosting.marker_stores import open_store
 from airflow_jobgrid.markers import aws
 from airflow_jobgrid.markers.stores import StoreUnreachableError
@@ -157,6 +161,16 @@ def test_a_lookup_that_breaks_is_an_outage():
         open_store("s3://lake@bucket", lookup)
 
 
+@pytest.mark.parametrize("url", ["s3://lake@bucket/job", "s3://bucket/job"])
+def test_an_outage_of_airflows_api_is_not_taken_for_a_missing_connection(monkeypatch, url):
+    supervisor = Mock(
+        send=Mock(side_effect=AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR)))
+    )
+    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", supervisor, raising=False)
+    with pytest.raises(StoreUnreachableError, match="Cannot look up the connection"):
+        open_store(url, sdk_connection)
+
+
 def test_a_cached_connection_outlives_a_lookup_that_finds_nothing(monkeypatch):
     connections = {"lake": {"login": "old"}}
     cache = CachedLookup(connections.get)
@@ -166,3 +180,13 @@ def test_a_cached_connection_outlives_a_lookup_that_finds_nothing(monkeypatch):
     connections.clear()
     monkeypatch.setattr("airflow_jobgrid.hosting.connections._CACHE_SECONDS", 0)
     assert (cache.get("lake"), cache.refresh("lake")) == ({"login": "new"}, None)
+
+
+def test_a_cached_connection_outlives_an_outage_but_not_a_denial(monkeypatch):
+    monkeypatch.setattr("airflow_jobgrid.hosting.connections._CACHE_SECONDS", 0)
+    cache = CachedLookup(Mock(side_effect=[TimeoutError, {"login": "old"}, TimeoutError, PermissionError]))
+    with pytest.raises(TimeoutError):
+        cache.get("lake")
+    assert [cache.get("lake"), cache.get("lake")] == [{"login": "old"}] * 2
+    with pytest.raises(PermissionError):
+        cache.get("lake")
