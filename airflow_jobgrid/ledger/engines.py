@@ -17,6 +17,13 @@ _STALLED_WRITER_SECONDS = 30
 _LOCK_CLASS = 0x6A6F6267
 _POSTGRESQL_DRIVERS = ("psycopg", "psycopg2")
 
+# The planner cannot know that a task's jobs lie together, so it would read all jobs to find a large task's.
+# It would do so through an index too, to share the work out. Forbidding scans inflates its estimates, which
+# would set off compiling.
+_BEGIN_READING_ON_POSTGRESQL = (
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL enable_seqscan = off; SET LOCAL jit = off;"
+    " SET LOCAL max_parallel_workers_per_gather = 0"
+)
 _BEGIN_WRITING_ON_POSTGRESQL = (
     f"SELECT set_config('idle_in_transaction_session_timeout', '{_STALLED_WRITER_SECONDS}s', true),"
     f" set_config('lock_timeout', '{_LOCK_WAIT_SECONDS}s', true),"
@@ -43,7 +50,7 @@ def create(address: str) -> sa.Engine:
 
 def begin_reading(connection: sa.Connection) -> None:
     is_sqlite = connection.dialect.name == "sqlite"
-    connection.exec_driver_sql("BEGIN" if is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    connection.exec_driver_sql("BEGIN" if is_sqlite else _BEGIN_READING_ON_POSTGRESQL)
 
 
 def begin_writing(connection: sa.Connection) -> None:

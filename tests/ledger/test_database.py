@@ -18,6 +18,7 @@ from airflow_jobgrid.ledger import failures, migrations, queue, schema
 from airflow_jobgrid.ledger.batch import JobBatch
 from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.ledger.views import events as event_views
+from airflow_jobgrid.ledger.views import summaries
 from tests.support.grid import TARGET, Grid
 from tests.support.plans import array
 
@@ -144,3 +145,27 @@ def test_hot_queries_use_their_partial_indexes(tmp_path, query, index):
             ((statement, parameters),) = sent
             (step,) = tx.connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)
     assert f"INDEX jobgrid_job_{index} " in step.detail
+
+
+def test_postgresql_finds_a_tasks_jobs_without_reading_all_others(postgres_url, tmp_path):
+    scans = sa.text("SELECT seq_scan FROM pg_stat_xact_user_tables WHERE relid = 'jobgrid_job'::regclass")
+    with closing(Ledger(postgres_url)) as ledger:
+        grid = Grid(ledger, tmp_path)
+        for task_id in ("one", "other"):
+            grid.submit(array(300), task_id)
+        grid.write(lambda tx: tx.execute(sa.text("ANALYZE jobgrid_job, jobgrid_submission")))
+        with ledger.read() as tx:
+            before = tx.execute(scans).scalar_one()
+            assert summaries.counts_by(tx, Selection(task_id="one"), "state")[0]["n_jobs"] == 300
+            assert tx.execute(scans).scalar_one() == before
+
+
+def test_postgresql_reads_without_parallel_workers_however_cheap_they_seem(postgres_url, tmp_path):
+    thresholds = ("parallel_setup_cost", "min_parallel_index_scan_size", "min_parallel_table_scan_size")
+    with closing(Ledger(postgres_url)) as ledger:
+        Grid(ledger, tmp_path).submit(array(300))
+        with ledger.read() as tx:
+            for name in (*thresholds, "parallel_tuple_cost"):
+                tx.execute(sa.select(sa.func.set_config(name, "0", True)))
+            plan = tx.execute(sa.text("EXPLAIN SELECT sum(position) FROM jobgrid_job WHERE id > 0")).scalars()
+            assert "Parallel" not in "".join(plan)
