@@ -31,7 +31,8 @@ _static = StaticFiles(directory=Path(__file__).parent / "static")
 
 
 @app.get(f"{API}/openapi.json", include_in_schema=False)
-def describe(request: Request) -> dict[str, Any]:
+async def describe(request: Request) -> dict[str, Any]:
+    # In the event loop, since FastAPI fails when two threads build the description at once.
     return app.openapi() | {"servers": [{"url": request.scope["root_path"]}]}
 
 

@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +11,11 @@ from tests.support.plans import array, single
 
 @pytest.fixture
 def routes(client):
-    paths = client("root").get("/openapi.json").json()["paths"]
+    root = client("root")
+    with ThreadPoolExecutor() as threads:  # The first requests build it, and may come together.
+        replies = list(threads.map(root.get, ["/openapi.json"] * 6))
+    assert {reply.status_code for reply in replies} == {200}
+    paths = replies[0].json()["paths"]
     return [(method.upper(), path.removeprefix("/api/v1")) for path in paths for method in paths[path]]
 
 
