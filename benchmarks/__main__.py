@@ -15,9 +15,11 @@ def main():
             verdicts = []
             for line in benchmark.stdout:
                 print(line, end="", flush=True)
-                verdicts += [f"{name:14}{line}"] * line.startswith(("met ", "MISSED "))
-        has_crashed = benchmark.returncode and not any("MISSED" in line for line in verdicts)
-        summary += verdicts + [f"{name:14}did not run to its end\n"] * bool(has_crashed)
+                if line.startswith(("met ", "MISSED ")):
+                    verdicts.append(line)
+        if benchmark.returncode and not any(line.startswith("MISSED ") for line in verdicts):
+            verdicts.append("did not run to its end\n")
+        summary += [f"{name:14}{line}" for line in verdicts]
         failed |= bool(benchmark.returncode)
     print("\n== all", "".join(summary), sep="\n")
     return failed

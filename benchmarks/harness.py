@@ -42,11 +42,12 @@ def moment(text):
     return datetime.fromisoformat(text).timestamp()
 
 
-def duration(run):
-    """Wait for a run, and return the time from its first task's start to its last one's end."""
+def duration(run, task_id=None):
+    """Wait for a run, and return the time from the first start to the last end of its tasks, or of one."""
     if run.wait(timeout=3600) != "success":
         sys.exit(f"{run.dag_id} failed: {run.states}")
-    times = [moment(task[key]) for task in run.tasks.values() for key in ("start_date", "end_date")]
+    tasks = [task for task in run.tasks.values() if task_id in {None, task["task_id"]}]
+    times = [moment(task[key]) for task in tasks for key in ("start_date", "end_date")]
     return max(times) - min(times)
 
 

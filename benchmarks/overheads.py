@@ -22,6 +22,7 @@ JOBS = 8
 LINGER_SECONDS, IDLE_SECONDS = 65, 30
 PARSE = """
 import time
+import airflow.dag_processing.processor  # what Airflow has loaded before it parses any file
 from airflow.sdk import DAG, BaseOperator, TaskGroup, task
 with DAG("plain"), TaskGroup("group"):
     BaseOperator(task_id="task")

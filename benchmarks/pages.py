@@ -2,18 +2,16 @@
 
 import argparse
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import sqlalchemy as sa
 
 from airflow_jobgrid.core.selection import Selection
 from airflow_jobgrid.core.states import Cause
-from airflow_jobgrid.ledger import schema
+from airflow_jobgrid.ledger import engines, schema
 from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.ledger.views import events, groups, health, jobs, logs, summaries
-from benchmarks.harness import compare
+from benchmarks.harness import compare, scratch_folder
 from benchmarks.ledgers import DATABASES, ledger_url
 from tests.support.fakes import Clock
 from tests.support.grid import Grid, group
@@ -82,10 +80,18 @@ def copy_to_other_runs(tx, count, copies):
             )
 
 
-def measure(ledger, count):
+def finish_upkeep(url):
+    """Or PostgreSQL would do it during the first queries, for a million rows that came all at once."""
+    engine = engines.create(url)
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE")
+        connection.exec_driver_sql("CHECKPOINT")
+    engine.dispose()
+
+
+def measure(ledger, url, count):
     if not ledger.is_sqlite:
-        with ledger.write() as tx:
-            tx.execute(sa.text("ANALYZE"))  # as autovacuum would have by then
+        finish_upkeep(url)
 
     def best_of_five(query):
         seconds = []
@@ -104,18 +110,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=100_000)
     count, results = parser.parse_args().jobs, []
     for database in DATABASES:
-        with (
-            tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-") as folder,
-            ledger_url(database, Path(folder)) as url,
-        ):
-            grid = Grid(Ledger(url, clock=Clock()), Path(folder))
+        with scratch_folder() as folder, ledger_url(database, folder) as url:
+            grid = Grid(Ledger(url, clock=Clock()), folder)
             run_task(grid, count)
-            alone = measure(grid.ledger, count)
+            alone = measure(grid.ledger, url, count)
             grid.write(copy_to_other_runs, count, 9)
             print(
                 f"{database}: seconds with {count:,} jobs in the ledger, with {10 * count:,}, and the ratio"
             )
-            among_many = measure(grid.ledger, count)
+            among_many = measure(grid.ledger, url, count)
             for name, seconds in among_many.items():
                 print(f"  {name:18}{alone[name]:8.3f}{seconds:8.3f}{seconds / alone[name]:7.2f}")
             worst = max(seconds / alone[name] for name, seconds in among_many.items())

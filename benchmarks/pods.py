@@ -4,17 +4,15 @@ import argparse
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 from kubernetes import client, config, watch
 
-from benchmarks.harness import compare
+from benchmarks.harness import compare, duration, scratch_folder
 from scripts.local_airflow import COMPONENTS, LocalAirflow, wait_until
 from tests.support.kubernetes import BUSYBOX, start_cluster, stop_cluster
 from tests.support.postgres import start_postgres, stop_postgres
@@ -74,14 +72,10 @@ def run_dag(airflow, cluster, namespace, count):
     time.sleep(10)
     idle_rate = (cpu_seconds(airflow) - before) / 10
     started, before = time.monotonic(), cpu_seconds(airflow)
-    run = airflow.trigger(f"pods_{namespace}", count=count)
-    if run.wait(timeout=1800) != "success":
-        sys.exit(f"Not every task succeeded: {run.states}")
+    wall = duration(airflow.trigger(f"pods_{namespace}", count=count), "pods")
     cpu = cpu_seconds(airflow) - before - idle_rate * (time.monotonic() - started)
-    tasks = [task for task in run.tasks.values() if task["task_id"] == "pods"]
-    times = [datetime.fromisoformat(task[key]) for task in tasks for key in ("start_date", "end_date")]
     wait_until(lambda: not cluster.call("GET", f"/api/v1/namespaces/{namespace}/pods")["items"], "pods to go")
-    return Cost((max(times) - min(times)).total_seconds(), cpu, len(cluster.requests(namespace)))
+    return Cost(wall, cpu, len(cluster.requests(namespace)))
 
 
 def measure(folder, count):
@@ -110,12 +104,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=50, choices=range(1, 100), metavar="1-99")
     count = parser.parse_args().pods
-    with tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         try:
-            script, ours, operator = costs = measure(Path(folder), count)
+            script, ours, operator = costs = measure(folder, count)
         finally:
-            stop_postgres(Path(folder))
-            stop_cluster(Path(folder))
+            stop_postgres(folder)
+            stop_cluster(folder)
     for name, cost in zip(("script", "jobgrid", "operator"), costs, strict=True):
         print(
             f"{name:9} {cost.wall:6.1f} s {cost.cpu:6.1f} CPU s {cost.requests / count:5.1f} requests a pod"

@@ -38,12 +38,13 @@ def main():
     count, cores = parser.parse_args().jobs, machine.limits()["cpu"] // 1000
     with scratch_folder() as folder, warm_airflow(folder, {"AIRFLOW__CORE__PARALLELISM": "8"}) as airflow:
         mapped_rate = MAPPED_TASKS / duration(airflow.trigger("mapped_bash"))
-        alone, plain = duration(airflow.trigger("neighbour")), time_xargs(count, cores)
+        alone, plain = duration(airflow.trigger("neighbour")), time_xargs(count // 2, cores)
         run = airflow.trigger("trivial_jobs", count=count)
         wait_until(lambda: run.states.get("jobs") == "deferred", "the task to defer", pause=3)
         neighbour = airflow.trigger("neighbour")
         wait_until(lambda: run.state != "running", "the jobs to end", timeout=3600, pause=10)
         ours, beside = duration(run), duration(neighbour)
+        plain += time_xargs(count - count // 2, cores)  # half on each side, as a machine's speed drifts
         assert run.xcom("jobs", "summary")["n_succeeded"] == count
         submitting, memory = time_to_submit(run), peak_megabytes(controller_of(airflow))
     print(f"{count:,} jobs: xargs -P {cores} {plain:.1f} s, one task {ours:.1f} s")

@@ -6,17 +6,15 @@ import json
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import botocore.endpoint
 import sqlalchemy as sa
 
 from airflow_jobgrid.ledger import feed
 from airflow_jobgrid.ledger.database import Ledger
-from benchmarks.harness import compare
+from benchmarks.harness import compare, scratch_folder
 from tests.support.grid import Grid, group
 from tests.support.plans import array, single
 from tests.support.s3 import Bucket, S3Server
@@ -105,14 +103,14 @@ def compare_all(makers):
 
 
 def main():
-    with tempfile.TemporaryDirectory(prefix="jobgrid-benchmark-") as name:
-        folder, url = Path(name), f"sqlite:///{name}/ledger.db"
+    with scratch_folder() as folder:
+        url = f"sqlite:///{folder}/ledger.db"
         server = S3Server(folder).start()
         busy = multiprocessing.get_context("spawn").Process(target=keep_busy, args=(url, folder))
         try:
             bucket = Bucket(server)
             os.environ |= {
-                "AIRFLOW_HOME": name,
+                "AIRFLOW_HOME": str(folder),
                 "AIRFLOW__LOGGING__LOGGING_LEVEL": "WARNING",
                 "AIRFLOW__JOBGRID__LEDGER_URL": url,
                 f"AIRFLOW_CONN_{bucket.conn_id.upper()}": json.dumps(server.connection()),
