@@ -20,13 +20,14 @@ from airflow_jobgrid.ledger.database import Ledger
 from airflow_jobgrid.testing.cloud_batch import StandIn
 from scripts.local_airflow import LocalAirflow, wait_until
 from tests.faults import evidence
+from tests.faults.dags.under_fire import SIZES
 from tests.faults.killing import Killer
 from tests.support.kubernetes import Namespace, start_cluster, stop_cluster
 from tests.support.postgres import start_postgres, stop_postgres
 from tests.support.slurm import SlurmCluster
 
 VICTIMS = ["controller"] * 4 + ["worker"] * 2 + ["triggerer"] * 2 + ["scheduler", "database"]
-JOBS_PER_RUN = 1172
+JOBS_PER_RUN = sum(SIZES.values())
 MOST_SECONDS = 1800
 
 

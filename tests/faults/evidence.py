@@ -40,7 +40,7 @@ def problems(ledger, record, runs):
 def _problems_of_run(run):
     if set((states := run.states).values()) != {"success"}:
         yield f"wrong verdict: {run.run_id} has {states}"
-    for name, size in (SIZES | {"blocking": SIZES["local"]}).items():
+    for name, size in SIZES.items():
         expected = [None if index % 50 == 7 else index for index in range(size)]
         if (results := run.xcom(f"all.{name}")) != expected:
             yield f"wrong verdict: {run.run_id} {name} returned {str(results)[:60]}"

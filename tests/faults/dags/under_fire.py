@@ -6,7 +6,8 @@ from airflow.sdk import DAG
 
 from airflow_jobgrid import Job, JobArrayOperator, JobGroup, Mount, Retry
 
-SIZES = {"local": 500, "kubernetes": 12, "cloud_batch": 80, "slurm": 80}
+BACKENDS = ["local", "kubernetes", "cloud_batch", "slurm"]
+SIZES = {"local": 500, "kubernetes": 12, "cloud_batch": 80, "slurm": 80, "blocking": 500}
 SCRATCH = "{{ dag_run.conf.scratch }}"
 RECORD = 'echo "$1 $WHO $JOBGRID_INDEX $JOBGRID_ATTEMPT" >> "$SCRATCH/record"'
 WORK = f"""
@@ -37,10 +38,10 @@ def array(task_id, script, backend, items, **arguments):
 
 
 with DAG("under_fire", default_args={"retries": 30, "retry_delay": timedelta(seconds=3)}), JobGroup("all"):
-    for name, size in SIZES.items():
-        array(name, WORK, name, size, allowed_failures=size)
-    array("blocking", WORK, "local", SIZES["local"], allowed_failures=10, deferrable=False)
+    for name in BACKENDS:
+        array(name, WORK, name, SIZES[name], allowed_failures=SIZES[name])
+    array("blocking", WORK, "local", SIZES["blocking"], allowed_failures=10, deferrable=False)
 
 with DAG("abandoned", default_args={"retries": 30, "retry_delay": timedelta(seconds=3)}):
-    for name in SIZES:
+    for name in BACKENDS:
         array(name, FOR_EVER, name, 1)
