@@ -59,6 +59,7 @@ class LocalAirflow:
     def __init__(self, home, python=sys.executable):
         self.home = Path(home)
         self.python = python
+        self.triggered = []
 
     def create(self, dags, *, port=0, path="", env=None):
         """Write the settings and create the database. Airflow is served below `path`."""
@@ -80,6 +81,10 @@ class LocalAirflow:
             "AIRFLOW__API__BASE_URL": f"http://127.0.0.1:{port}{path}",
             "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(32),
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "600",
+            # On a busy machine, tasks that give up after 5 s and ask again bury the API server.
+            "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
+            "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "240",
+            "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "300",
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
             "NO_PROXY": "127.0.0.1,localhost",
@@ -91,7 +96,7 @@ class LocalAirflow:
 
     @cached_property
     def env(self):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW", "_AIRFLOW"))}
         path = {"PATH": os.pathsep.join([str(Path(self.python).parent), os.environ["PATH"]])}
         return inherited | path | json.loads((self.home / "environment.json").read_text())
 
@@ -218,7 +223,8 @@ class LocalAirflow:
             f"/dags/{dag_id}/dagRuns",
             {"dag_run_id": run_id, "logical_date": logical_date, "conf": conf},
         )
-        return DagRun(self, dag_id, run_id)
+        self.triggered.append(run := DagRun(self, dag_id, run_id))
+        return run
 
 
 class DagRun:

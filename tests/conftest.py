@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from scripts.local_airflow import LocalAirflow
 from tests.support.kubernetes import Namespace, start_cluster, stop_cluster
+from tests.support.podman import start_podman, stop_podman
 from tests.support.postgres import start_postgres, stop_postgres
 from tests.support.s3 import Bucket, S3Server
 from tests.support.slurm import SlurmCluster
@@ -39,6 +40,7 @@ def pytest_unconfigure():
         LocalAirflow(home.parent).stop_all()
     stop_postgres(Path(AIRFLOW_HOME))
     S3Server(Path(AIRFLOW_HOME)).stop()
+    stop_podman(Path(AIRFLOW_HOME))
     stop_cluster(Path(AIRFLOW_HOME))
     SlurmCluster.stop_all(Path(AIRFLOW_HOME))
     if not os.environ.get("JOBGRID_TESTS_KEEP"):
@@ -87,6 +89,11 @@ def bucket(s3_server, monkeypatch):
     bucket = Bucket(s3_server)
     monkeypatch.setenv(f"AIRFLOW_CONN_{bucket.conn_id.upper()}", json.dumps(s3_server.connection()))
     return bucket
+
+
+@pytest.fixture(scope="session")
+def podman_lab(shared_folder):
+    return start_podman(shared_folder)
 
 
 @pytest.fixture(scope="session")

@@ -3,15 +3,19 @@
 import fcntl
 import json
 import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+import httpx
 import pytest
 
 from scripts.local_airflow import LocalAirflow
 from tests.acceptance.examples import ROOT, examples
-from tests.acceptance.scenario import DAGS, PASSWORD, Scenario
+from tests.acceptance.scenario import DAGS, PASSWORD, Scenario, describe_failures
 from tests.support.postgres import has_postgres, start_postgres
 from tests.support.servers import locked
 
+RUNS = pytest.StashKey()
 ENVIRONMENT = {
     # Most test jobs only wait for a file, so many fit on a small machine.
     "AIRFLOW_CONN_JOBGRID_DEFAULT": json.dumps(
@@ -20,12 +24,38 @@ ENVIRONMENT = {
             "extra": {"backend": "local", "capacity": {"jobs": 100}, "rates": {"cpu": 3600}},
         }
     ),
+    # The scheduler shares its cores with all other tests, so a pass can take it longer than the default.
+    "AIRFLOW__JOBGRID__MIN_DEFERRAL": "20s",
     "AIRFLOW__JOBGRID__RETRY_GRACE": "60s",
+    "AIRFLOW__SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": "300",
+    # Each running task has a heartbeat, and those of 32 alone can take all of a slow API server's time.
+    "AIRFLOW__CORE__PARALLELISM": "12",
 }
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("alone") is not None)
+    """Tests marked `alone` mostly wait, so one process takes them while the others run the other folders."""
+    for item in filter(is_alone, items):
+        item.add_marker(pytest.mark.xdist_group("alone"))
+    here = Path(__file__).parent
+    items.sort(
+        key=lambda item: (not is_alone(item), item.path.parent == here, "airflow" in item.fixturenames)
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Say why the tasks of a failed test failed, since Airflow's logs go when the tests end."""
+    report = yield
+    if report.failed:
+        for run in item.stash.get(RUNS, ()):
+            with suppress(RuntimeError, httpx.HTTPError):
+                report.sections.append((f"Failed tasks of {run.dag_id}", describe_failures(run)))
+    return report
+
+
+def is_alone(item):
+    return item.get_closest_marker("alone") is not None
 
 
 def metadata_database(shared_folder):
@@ -54,6 +84,8 @@ def shared_airflow(shared_folder):
             # Whatever works below a path works without one.
             airflow.create(dags, path="/team/airflow", env=ENVIRONMENT | metadata_database(shared_folder))
             airflow.start_all()
+            for worker in airflow.process("scheduler").children():
+                worker.nice(worker.nice() + 5)  # Or they starve the scheduler.
             connection = {"connection_id": "warehouse", "conn_type": "generic", "password": PASSWORD}
             airflow.api("POST", "/connections", connection)
             (shared_folder / "started").touch()
@@ -61,17 +93,21 @@ def shared_airflow(shared_folder):
     return airflow
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def turn(request, shared_folder):
-    """Keep tests that are marked `alone` apart from all others."""
-    is_alone = request.node.get_closest_marker("alone")
-    with locked(shared_folder / "turn", fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH):
+    """Give a test that is marked `alone` the shared Airflow to itself."""
+    how = fcntl.LOCK_EX if is_alone(request.node) else fcntl.LOCK_SH
+    with ExitStack() as held:
+        with locked(shared_folder / "queue"):  # Else tests that share could keep it waiting for ever.
+            held.enter_context(locked(shared_folder / "turn", how))
         yield
 
 
 @pytest.fixture
-def airflow(shared_airflow, turn):
+def airflow(shared_airflow, turn, request):
+    request.node.stash[RUNS] = shared_airflow.triggered = []
     yield shared_airflow
+    shared_airflow.stop("second-triggerer")
     if not shared_airflow.process("triggerer"):
         shared_airflow.start("triggerer")
 
@@ -82,8 +118,7 @@ def start(airflow, tmp_path_factory):
 
     def start(dag_id, run_id=None, scratch=None, **conf):
         scratch = scratch or tmp_path_factory.mktemp(dag_id)
-        return Scenario(
-            airflow, dag_id, airflow.trigger(dag_id, run_id, scratch=str(scratch), **conf).run_id, scratch
-        )
+        run_id = airflow.trigger(dag_id, run_id, scratch=str(scratch), **conf).run_id
+        return Scenario(airflow, dag_id, run_id, scratch)
 
     return start

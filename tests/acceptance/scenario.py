@@ -69,6 +69,19 @@ class Scenario(DagRun):
             return list(list_rows(tx, Selection(dag_id=self.dag_id, run_id=self.run_id, **filters)))
 
 
+def describe_failures(run):
+    """Describe the first failed tasks by what Airflow noted of them, and by the ends of their logs."""
+    if run.airflow.api("GET", run.path) is None:
+        return "The run was deleted."
+    lines = []
+    for task in [task for task in run.tasks.values() if task["state"] == "failed"][:3]:
+        which = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": task["task_id"]}
+        events = run.airflow.api("GET", "/eventLogs", **which)["event_logs"]
+        lines.append(f"{task['task_id']}: {', '.join(event['event'] for event in events)}")
+        lines += run.log(task["task_id"], task["try_number"], task["map_index"]).splitlines()[-8:]
+    return "\n".join(lines)
+
+
 def open_ledger(airflow):
     return Ledger(f"sqlite:///{airflow.home / 'jobgrid' / 'ledger.db'}")
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
 
 from scripts.demo import EXPECTED
 from scripts.local_airflow import LocalAirflow
@@ -58,12 +57,11 @@ def test_installed_from_a_wheel_or_from_git_it_runs_an_example(tmp_path):
 
 
 def listening_addresses(process):
-    # Airflow's workers make themselves unreadable to all but root.
+    # Airflow's workers make themselves unreadable to all but root, which CI is.
     with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         yield from (c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
 
 
-@pytest.mark.alone
 def test_the_demo_runs_the_examples_and_leaves_nothing_after_ctrl_c():
     command = [sys.executable, "-m", "scripts.demo", "--port", "0"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as demo:

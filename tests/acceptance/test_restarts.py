@@ -77,7 +77,6 @@ def test_a_second_triggerer_takes_over_from_a_suspended_one(start, airflow):
     time.sleep(6)  # for the first to notice, and to call the trigger's on_kill
     assert all(map(is_alive, processes))
     assert_ends_well_having_run_once(run)
-    airflow.stop("second-triggerer")
 
 
 def suspend_outside_transactions(family, airflow):

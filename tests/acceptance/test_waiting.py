@@ -102,7 +102,8 @@ def test_webhooks_markers_and_a_watcher_miss_nothing_across_restarts(airflow, st
         airflow.start("triggerer")
         runs = [first, *later]
         # A group ends with its last job, so those two may end in either order.
-        wait_until(lambda: sorted(started_by(), key=str) == sorted([run.run_id] for run in runs), started_by)
+        orders = [[[run.run_id] for run in (first, *rest)] for rest in (later, later[::-1])]
+        wait_until(lambda: started_by() in orders, started_by)
         wait_until(lambda: len(receiver.verified()) == 6, receiver.verified)
 
     told = {(hook["run_id"], hook["group"], hook["state"]) for hook in receiver.verified().values()}

@@ -9,7 +9,6 @@ from docs.examples.spool_backend import Spool
 from tests.backends.driver import Driver
 from tests.backends.local.support import fake_engines, local_pool
 from tests.support.kubernetes import BUSYBOX
-from tests.support.servers import lab
 from tests.support.slurm import AWKWARD_NAME, SlurmCluster
 
 
@@ -17,11 +16,6 @@ from tests.support.slurm import AWKWARD_NAME, SlurmCluster
 def host(tmp_path):
     with local_pool(tmp_path / "the pool's state") as driver:
         yield driver
-
-
-@pytest.fixture(scope="session")
-def podman_lab():
-    return lab("podman.sh", "up")
 
 
 @pytest.fixture

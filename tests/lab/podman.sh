@@ -57,14 +57,14 @@ import_image() {
 
 cmd_up() {
     installed || die "Podman, runc or busybox is missing; run: $0 install"
-    write_wrapper
+    [[ -x $podman ]] || write_wrapper # Others may be running it.
     "$podman" image exists "$image" || import_image
     "$podman" run --rm --pull=never "$image" >/dev/null || die "Podman cannot run containers on this machine"
     printf 'export %s=%q\n' LAB_PODMAN_BIN "$dir/bin" LAB_PODMAN_IMAGE "$image"
 }
 
 cmd_down() {
-    if [[ -x $podman ]]; then "$podman" rm --all --force --time=0 >/dev/null; fi
+    if [[ -x $podman ]]; then "$podman" rm --all --force --time=0 &>/dev/null || true; fi
 }
 
 case ${1:-} in

@@ -16,7 +16,6 @@ from airflow_jobgrid.backends.kubernetes import examining, names
 from scripts.local_airflow import free_port, wait_until
 from tests.backends.local.support import fake_engines
 from tests.support.kubernetes import BUSYBOX, CACHE, MANUAL
-from tests.support.servers import lab
 
 
 @pytest.fixture
@@ -31,8 +30,8 @@ def statuses(findings):
     return [finding.status for finding in findings]
 
 
-def test_a_local_pool_finds_a_real_engine_and_creates_nothing(examine, tmp_path, monkeypatch):
-    podman = lab("podman.sh", "up")["LAB_PODMAN_BIN"]
+def test_a_local_pool_finds_a_real_engine_and_creates_nothing(examine, podman_lab, tmp_path, monkeypatch):
+    podman = podman_lab["LAB_PODMAN_BIN"]
     fake_engines(tmp_path / "bin", monkeypatch, podman=f'exec "{podman}/podman" "$@"')
     assert statuses(examine(LocalPool())) == ["ok", "ok"]
     assert not (tmp_path / "state").exists()

@@ -13,8 +13,8 @@ def own_cluster(shared_folder):
     clusters = []
 
     def start(**options):
-        clusters.append(SlurmCluster(shared_folder, uuid.uuid4().hex[:6], **options))
-        return clusters[-1].start()
+        clusters.append(SlurmCluster(shared_folder, uuid.uuid4().hex[:6], **options).start())
+        return clusters[-1]
 
     yield start
     for cluster in clusters:

@@ -97,8 +97,8 @@ def test_accounting_names_the_cause_when_nothing_else_can(own_cluster, site_on):
     job = Waiting(cluster, site := site_on(cluster))
     site.stop_controller()
     cluster.lab("stop", job.node)
+    job.take_its_node_down()  # First, since a step reports its own end even without slurmd.
     job.kill_its_wrapper()
-    job.take_its_node_down()
     wait_until(lambda: not cluster.queue("--states=all"), "Slurm to forget")
     wait_until(lambda: "NODE_FAIL" in cluster.run("sacct", f"--jobs={job.job}"), "accounting to know")
     site.start_controller()
