@@ -46,6 +46,14 @@ def min_deferral() -> float:
     return parsed("min_deferral", parse_duration)
 
 
+def deferral_margin() -> float:
+    """Return how many seconds after a deferred task's own deadline Airflow should time it out.
+
+    A controller or a trigger keeps that deadline. Airflow's timeout is for when none runs.
+    """
+    return min_deferral() + 60
+
+
 def remote_executor() -> str | None:
     """Name an executor that runs tasks on other machines, if one is configured."""
     executors = conf.get("core", "executor", fallback="LocalExecutor").replace(";", ",").split(",")

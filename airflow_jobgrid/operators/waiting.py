@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
     from airflow_jobgrid.execution.task import RunningTask
 
-# The controller enforces execution_timeout. Airflow's own timeout is for when there is no controller.
-_TIMEOUT_MARGIN_SECONDS = 60
 _KILL_SECONDS = 60
 _LINK = JobsLink()
 
@@ -67,7 +65,7 @@ class WaitingOperator(BaseOperator):
             return self.after_waiting(task, submission_id)
         if self._is_killed:
             raise AirflowException("The task was told to end. Its jobs go on only if a retry is to follow.")
-        deadline, margin = task.deadline, _TIMEOUT_MARGIN_SECONDS + settings.min_deferral()
+        deadline, margin = task.deadline, settings.deferral_margin()
         raise TaskDeferred(
             trigger=SubmissionTrigger(task.ledger.id, submission_id, follower.place),
             method_name="execute_complete",

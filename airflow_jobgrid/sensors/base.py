@@ -18,9 +18,6 @@ if TYPE_CHECKING:
 
     from airflow_jobgrid.triggers.base import ConditionTrigger, Found
 
-# The trigger keeps the time. Airflow's own timeout is for when there is no triggerer.
-_TIMEOUT_MARGIN_SECONDS = 60
-
 
 class ConditionSensor(BaseSensorOperator):
     """Looks once on its worker, then defers, unless `deferrable=False` or `mode="reschedule"`."""
@@ -62,9 +59,7 @@ class ConditionSensor(BaseSensorOperator):
         if self.deferrable and not self.reschedule and not task.is_test_run and self.timeout:
             now = time.time()
             trigger.deadline = min(filter(None, [now + self.timeout, task.deadline]))
-            timeout = timedelta(
-                seconds=trigger.deadline - now + _TIMEOUT_MARGIN_SECONDS + settings.min_deferral()
-            )
+            timeout = timedelta(seconds=trigger.deadline - now + settings.deferral_margin())
             self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
         return False
 
