@@ -27,15 +27,11 @@ T = TypeVar("T")
 class MarkerLookout:
     def __init__(self, trigger: StatusMarkerTrigger) -> None:
         self._trigger = trigger
-        self._url = trigger.url
-        self._rules = trigger.rules
-        self._children = trigger.children
-        self._statuses = trigger.statuses
         self._last_said: str | None = None
 
     def look(self) -> Found | None:
         try:
-            return self._found(self._first_end(Folder(open_store(self._url, sdk_connection))))
+            return self._found(self._first_end(Folder(open_store(self._trigger.url, sdk_connection))))
         except StoreUnreachableError as outage:
             self._report(outage)
             return None
@@ -49,29 +45,33 @@ class MarkerLookout:
     async def watch(self, watermark: Any) -> AsyncGenerator[Step, None]:
         if watermark is None:
             # A parent's history would start a run for every job there ever was. S3 rounds times down.
-            skips_history = self._children and self._rules.newer_than is None
+            skips_history = self._trigger.children and self._trigger.rules.newer_than is None
             watermark = Watermark.starting_at(math.floor(time.time()) if skips_history else 0).to_json()
             yield Step([], watermark)
         reported = Watermark.from_json(watermark)
         async with aclosing(self._answers(self._endings)) as answers:
             async for endings in answers:
-                self._say(f"Watching {self._url}")
+                self._say(f"Watching {self._trigger.url}")
                 while ending := reported.first_new(endings):
                     reported = reported.after(ending)
                     yield Step([ending.reading.as_row()], reported.to_json())
 
     @property
     def _endings(self) -> Endings:
-        statuses = frozenset(self._statuses or self._rules.terminal_statuses)
-        return Endings(self._rules, self._children, statuses)
+        rules, children, statuses = self._trigger.rules, self._trigger.children, self._trigger.statuses
+        return Endings(rules, children, frozenset(statuses or rules.terminal_statuses))
 
     @property
     def _first_end(self) -> Callable[[Folder], Reading | str | list[Ending]]:
-        return self._endings if self._children or self._statuses else Outcome(self._rules)
+        return (
+            self._endings
+            if self._trigger.children or self._trigger.statuses
+            else Outcome(self._trigger.rules)
+        )
 
     async def _answers(self, question: Callable[[Folder], T]) -> AsyncGenerator[T, None]:
         interval, deadline = self._trigger.poke_interval, self._trigger.deadline
-        async with aclosing(PrefixPoll.answers(self._url, question, interval, deadline)) as polls:
+        async with aclosing(PrefixPoll.answers(self._trigger.url, question, interval, deadline)) as polls:
             async for answer in polls:
                 if isinstance(answer, StoreUnreachableError):
                     self._report(answer)
@@ -83,10 +83,11 @@ class MarkerLookout:
             answer = answer[0].reading if answer else layout.UNKNOWN
         if isinstance(answer, Reading):
             return answer.as_row()
-        wanted = " or ".join(self._rules.statuses_by_marker) if self._rules.success else "a terminal marker"
-        age = "" if self._rules.newer_than is None else f" newer than {shown_time(self._rules.newer_than)}"
+        rules = self._trigger.rules
+        wanted = " or ".join(rules.statuses_by_marker) if rules.success else "a terminal marker"
+        age = "" if rules.newer_than is None else f" newer than {shown_time(rules.newer_than)}"
         status = "" if answer == layout.UNKNOWN else f"; the job is {answer}"
-        self._say(f"Waiting for {wanted}{age} at {self._url}{status}")
+        self._say(f"Waiting for {wanted}{age} at {self._trigger.url}{status}")
         return None
 
     def _say(self, line: str) -> None:
