@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 
 import urllib3
 
-from airflow_jobgrid.backends.kubernetes.api import DELETIONS_PER_REQUEST
+from airflow_jobgrid.backends.kubernetes.steering import DELETIONS_PER_REQUEST
 from benchmarks.harness import compare, scratch_folder
 from scripts.local_airflow import wait_until
 from tests.backends.site import Site

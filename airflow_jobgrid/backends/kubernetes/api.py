@@ -28,7 +28,6 @@ R = TypeVar("R")
 
 CONCURRENCY = 16
 PAGE_SIZE = 500
-DELETIONS_PER_REQUEST = 100  # The server deletes one by one, and a busy one times out at 500.
 _TRIES = 4
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 10
 _TIMEOUT_SECONDS = 30
@@ -75,9 +74,8 @@ class Api:
                 return None
             raise
 
-    def pages(self, method: str, resource: str, **query: Any) -> Iterator[Json]:
+    def pages(self, method: str, resource: str, *, limit: int = PAGE_SIZE, **query: Any) -> Iterator[Json]:
         """List or delete a collection, in parts that each fit into the time that a request is given."""
-        limit = DELETIONS_PER_REQUEST if method == "DELETE" else PAGE_SIZE
         while True:
             page = self.call(method, resource, limit=limit, **query)
             yield page

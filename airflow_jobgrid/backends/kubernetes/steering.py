@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 Action = Callable[[Api, Pod], None]
 
+DELETIONS_PER_REQUEST = 100  # The server deletes one by one, and a busy one times out at 500.
 _AGAIN_SECONDS = 5
 
 
@@ -125,7 +126,7 @@ def release(api: Api, pod: Pod) -> None:
 
 def delete_released(api: Api, ownership: Mapping[str, str]) -> None:
     released = names.selector({**ownership, names.RELEASED: "true"})
-    for page in api.pages("DELETE", "pods", labelSelector=released):
+    for page in api.pages("DELETE", "pods", labelSelector=released, limit=DELETIONS_PER_REQUEST):
         log.debug("Deleted %d released pods", len(page["items"]))
 
 

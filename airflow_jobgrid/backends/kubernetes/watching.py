@@ -27,7 +27,7 @@ class Watch:
         self._api = api
         self._resource = resource
         self._inbox = inbox
-        self._selector = selector
+        self._selector: Json = selector
         self.failure: Exception | None = None  # once set, what the inbox has told is out of date
         self._version = self._list()
         threading.Thread(target=self._run, name=f"jobgrid watch of {resource}", daemon=True).start()

@@ -152,7 +152,7 @@ def test_bad_connections_say_what_is_wrong(tmp_path, connection, message):
 
 def test_a_backlog_of_released_pods_is_deleted_in_parts(namespace, tmp_path, monkeypatch):
     """The server deletes one by one, so thousands in one request would run out of time."""
-    monkeypatch.setattr(api, "DELETIONS_PER_REQUEST", 2)
+    monkeypatch.setattr(steering, "DELETIONS_PER_REQUEST", 2)
     spec = {"containers": [{"name": "main", "image": BUSYBOX}], "schedulerName": "nobody"}
     for number in range(7):
         held = ["someone.test/else"] if number < 2 else []
